@@ -1,0 +1,65 @@
+"""Strided-batched GEMM across GPUs, on Dask and cuBLAS."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from distgemm.errors import (
+    BackendUnavailable,
+    DistgemmError,
+    DoesNotFit,
+    InvalidInput,
+    JobCancelled,
+    JobFailed,
+)
+from distgemm.version import VERSION
+
+if TYPE_CHECKING:
+    from distgemm import blas
+    from distgemm.dtypes import Spec
+    from distgemm.engine import Engine, Plan
+    from distgemm.events import Report
+    from distgemm.functions import gemm, matmul, matmul_integer
+    from distgemm.runtime.job import Job
+
+__version__ = VERSION
+__all__ = [
+    "BackendUnavailable",
+    "DistgemmError",
+    "DoesNotFit",
+    "Engine",
+    "InvalidInput",
+    "Job",
+    "JobCancelled",
+    "JobFailed",
+    "Plan",
+    "Report",
+    "Spec",
+    "blas",
+    "gemm",
+    "matmul",
+    "matmul_integer",
+]
+
+# Imported on first use, because Dask takes half a second and `distgemm --help` should not.
+_MODULES = {
+    "Engine": "engine",
+    "Job": "runtime.job",
+    "Plan": "engine",
+    "Report": "events",
+    "Spec": "dtypes",
+    "gemm": "functions",
+    "matmul": "functions",
+    "matmul_integer": "functions",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "blas":
+        return importlib.import_module("distgemm.blas")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'distgemm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"distgemm.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,4 @@
+from distgemm.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Memory, copies and arithmetic of one device. Built in the worker and never pickled."""

@@ -1,0 +1,106 @@
+"""What a back end provides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from distgemm.dtypes import DType, HostArray
+from distgemm.geometry import Shape
+from distgemm.ops.arithmetic import Limb
+from distgemm.ops.base import Abilities
+
+# A NumPy or CuPy array. Shared code takes views of it, and leaves its elements to a calculator.
+Array: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    identity: str  # equal for the workers that share it
+    total_bytes: int
+    free_bytes: int
+
+
+class Mark(Protocol):
+    """A point in a stream's work."""
+
+    def wait(self) -> None: ...
+
+    def seconds_since(self, earlier: Any) -> float: ...
+
+
+class Stream(Protocol):
+    """Work that runs in order, and may still be running when a call returns."""
+
+    def after(self, mark: Any) -> None:
+        """Hold later work back until `mark`, of any stream, is reached."""
+
+    def copy(self, target: Array, source: Array) -> None:
+        """Copy between locked host memory and the device."""
+
+    def mark(self) -> Mark: ...
+
+
+class Calculator(Protocol):
+    """Arithmetic on `stream`. It allocates no device memory, and one thread alone uses it."""
+
+    @property
+    def stream(self) -> Stream: ...
+
+    def set_workspace(self, buffer: Array) -> None: ...
+
+    def multiply(self, out: Array, a: Array, b: Array, add: bool, precision: str) -> None:
+        """`out = a @ b`, or `out += a @ b`. Batch axes of length 1 broadcast."""
+
+    def combine(
+        self,
+        out: Array,
+        x: Array,
+        alpha: complex = 1,
+        *,
+        times: Array = None,
+        plus: Array = None,
+        beta: complex = 1,
+        conjugate: bool = False,
+    ) -> None:
+        """`out = alpha * x * times + beta * plus`, for operands of any types and of `out`'s rank.
+
+        It works modulo 2^64 if `out` is an integer, and otherwise in double precision, rounding
+        once. `conjugate` applies to `x`. An operand may be `out` itself.
+        """
+
+    def extract(self, out: Array, x: Array, limb: Limb) -> None: ...
+
+    def fill(self, out: Array, value: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    @property
+    def abilities(self) -> Abilities: ...
+
+    def device(self) -> Device: ...
+
+    def allocate(self, size: int) -> Array:
+        """A buffer: a flat array of `size` bytes."""
+
+    def free(self, buffer: Array) -> None: ...
+
+    def view(self, buffer: Array, shape: Shape, dtype: DType, strides: Shape) -> Array: ...
+
+    def restride(self, array: Array, shape: Shape, strides: Shape) -> Array:
+        """The same elements under other axes, never a copy."""
+
+    def lock(self, memory: HostArray) -> Callable[[], None] | None:
+        """Let streams copy `memory`. Returns how to undo that, or None if it was refused."""
+
+    def copies_directly(self, host: HostArray, device: Array) -> bool:
+        """Whether a stream can copy between these layouts at full speed."""
+
+    def stream(self) -> Stream: ...
+
+    def calculator(self) -> Calculator:
+        """A calculator for the calling thread."""
+
+    def synchronize(self) -> None: ...

@@ -1,0 +1,153 @@
+"""The CPU as a device: NumPy's BLAS, and streams that finish each call before they return."""
+
+import socket
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import psutil
+from distributed.system import MEMORY_LIMIT
+
+from distgemm import dtypes
+from distgemm.backends.base import Device
+from distgemm.dtypes import DType, HostArray
+from distgemm.geometry import Shape, index, is_transposed, split
+from distgemm.ops.arithmetic import Limb
+from distgemm.ops.base import Abilities
+
+# Elementwise work goes in chunks, so that its temporaries stay in cache and under 1 MiB.
+_CHUNK_ELEMENTS = 1 << 14
+_ALIGNMENT_BYTES = 64
+
+
+@dataclass(frozen=True)
+class CpuMark:
+    seconds: float = field(default_factory=time.perf_counter)
+
+    def wait(self) -> None:
+        pass
+
+    def seconds_since(self, earlier: "CpuMark") -> float:
+        return self.seconds - earlier.seconds
+
+
+class CpuStream:
+    def after(self, mark: CpuMark) -> None:
+        pass
+
+    def copy(self, target: HostArray, source: HostArray) -> None:
+        dtypes.copy_elements(target, source)
+
+    def mark(self) -> CpuMark:
+        return CpuMark()
+
+
+class CpuCalculator:
+    stream = CpuStream()
+
+    def set_workspace(self, buffer: HostArray) -> None:
+        pass
+
+    @np.errstate(all="ignore")
+    def multiply(
+        self, out: HostArray, a: HostArray, b: HostArray, add: bool, precision: str
+    ) -> None:
+        assert not add, "NumPy's product cannot add to its output"
+        np.matmul(a, b, out=out)
+
+    @np.errstate(all="ignore")
+    def combine(
+        self,
+        out: HostArray,
+        x: HostArray,
+        alpha: complex = 1,
+        *,
+        times: HostArray | None = None,
+        plus: HostArray | None = None,
+        beta: complex = 1,
+        conjugate: bool = False,
+    ) -> None:
+        exact = dtypes.is_integer(out.dtype)
+        if alpha == beta == 1 and times is None and not conjugate and not exact:
+            if plus is None:
+                dtypes.copy_elements(out, x)
+                return
+            if x.dtype == plus.dtype == out.dtype:
+                np.add(x, plus, out=out)
+                return
+
+        def widen(values: HostArray, scale: complex = 1) -> HostArray:
+            if exact:
+                wide = values.astype(np.int64).view(np.uint64)
+                return wide * np.uint64(int(scale.real) % 2**64)
+            wide = values.astype(dtypes.promote(values.dtype, dtypes.FLOAT64))
+            return wide if scale == 1 else wide * scale
+
+        for target, (first, second, third) in _chunks(out, x, times, plus):
+            value = widen(first.conj() if conjugate else first, alpha)
+            if times is not None:
+                value = value * widen(second)
+            if plus is not None:
+                value = value + widen(third, beta)
+            dtypes.copy_elements(target, value)
+
+    def extract(self, out: HostArray, x: HostArray, limb: Limb) -> None:
+        if limb == Limb():
+            dtypes.copy_elements(out, x)
+            return
+        for target, (values,) in _chunks(out, x):
+            bits = (values.astype(np.int64) >> limb.shift) & limb.mask
+            dtypes.copy_elements(target, bits - limb.offset)
+
+    def fill(self, out: HostArray, value: int) -> None:
+        out[...] = value
+
+    def close(self) -> None:
+        pass
+
+
+def _chunks(
+    out: HostArray, *operands: HostArray | None
+) -> Iterator[tuple[HostArray, list[HostArray]]]:
+    """Matching parts of `out` and of each operand. `out` stands in for an absent operand."""
+    spread = [out if x is None else np.broadcast_to(x, out.shape) for x in operands]
+    for box in split(out.shape, _CHUNK_ELEMENTS, is_transposed(out.shape, out.strides)):
+        at = index(box)
+        yield out[at], [x[at] for x in spread]
+
+
+class CpuBackend:
+    abilities = Abilities()
+
+    def device(self) -> Device:
+        free = min(MEMORY_LIMIT, psutil.virtual_memory().available)
+        return Device("CPU", socket.gethostname(), MEMORY_LIMIT, free)
+
+    def allocate(self, size: int) -> HostArray:
+        memory = np.empty(size + _ALIGNMENT_BYTES, np.uint8)
+        return memory[-memory.ctypes.data % _ALIGNMENT_BYTES :][:size]
+
+    def free(self, buffer: HostArray) -> None:
+        pass
+
+    def view(self, buffer: HostArray, shape: Shape, dtype: DType, strides: Shape) -> HostArray:
+        return np.ndarray(shape, dtype, buffer, strides=strides)
+
+    def restride(self, array: HostArray, shape: Shape, strides: Shape) -> HostArray:
+        return np.lib.stride_tricks.as_strided(array, shape, strides)
+
+    def lock(self, memory: HostArray) -> Callable[[], None]:
+        return lambda: None
+
+    def copies_directly(self, host: HostArray, device: HostArray) -> bool:
+        return True
+
+    def stream(self) -> CpuStream:
+        return CpuStream()
+
+    def calculator(self) -> CpuCalculator:
+        return CpuCalculator()
+
+    def synchronize(self) -> None:
+        pass

@@ -1,0 +1,77 @@
+"""The first GPU that this process can see."""
+
+import os
+import uuid
+from collections.abc import Callable
+from functools import partial
+
+import cupy
+from cupy.cuda import runtime
+
+from distgemm import dtypes
+from distgemm.backends.base import Array, Device
+from distgemm.backends.cuda.calculator import CudaCalculator
+from distgemm.backends.cuda.streams import CudaStream, copies_directly
+from distgemm.dtypes import DType, HostArray
+from distgemm.geometry import Shape, span_bytes
+from distgemm.ops.base import Abilities
+
+
+class CudaBackend:
+    def __init__(self) -> None:
+        # With this set to 1, cuBLAS computes float32 in TF32 whatever it is asked for.
+        if os.environ.get("NVIDIA_TF32_OVERRIDE", "0") != "0":
+            del os.environ["NVIDIA_TF32_OVERRIDE"]
+        self._properties = runtime.getDeviceProperties(0)
+        ampere = self._properties["major"] >= 8
+        tf32 = ampere and "NVIDIA_TF32_OVERRIDE" not in os.environ
+        self.abilities = Abilities(
+            factors=frozenset([dtypes.INT8, *(dtypes.HALVES if ampere else [dtypes.FLOAT16])]),
+            precisions=frozenset(["3m", "tf32"] if tf32 else ["3m"]),
+            accumulates=True,
+        )
+
+    def device(self) -> Device:
+        free, total = runtime.memGetInfo()
+        # CuPy returns the UUID as a C string, so it may be cut short or run on.
+        identity = uuid.UUID(bytes=self._properties["uuid"][:16].ljust(16, b"\0"))
+        return Device(self._properties["name"].decode(), f"GPU-{identity}", total, free)
+
+    def allocate(self, size: int) -> Array:
+        # Not from CuPy's pool, which would keep what a finished job has given back.
+        memory = cupy.cuda.UnownedMemory(runtime.malloc(size), size, None, 0)
+        return cupy.ndarray((size,), dtypes.UINT8, cupy.cuda.MemoryPointer(memory, 0))
+
+    def free(self, buffer: Array) -> None:
+        runtime.free(buffer.data.ptr)
+
+    def view(self, buffer: Array, shape: Shape, dtype: DType, strides: Shape) -> Array:
+        assert span_bytes(shape, strides, dtype.itemsize) <= buffer.size, "view exceeds its buffer"
+        return cupy.ndarray(shape, dtype, buffer.data, strides)
+
+    def restride(self, array: Array, shape: Shape, strides: Shape) -> Array:
+        return cupy.ndarray(shape, array.dtype, array.data, strides)
+
+    def lock(self, memory: HostArray) -> Callable[[], None] | None:
+        try:
+            runtime.hostRegister(memory.ctypes.data, memory.nbytes, 0)
+        except runtime.CUDARuntimeError:
+            return None
+        return partial(_unlock, memory)
+
+    def copies_directly(self, host: HostArray, device: Array) -> bool:
+        return copies_directly(host, device)
+
+    def stream(self) -> CudaStream:
+        return CudaStream()
+
+    def calculator(self) -> CudaCalculator:
+        return CudaCalculator()
+
+    def synchronize(self) -> None:
+        runtime.deviceSynchronize()
+
+
+def _unlock(memory: HostArray) -> None:
+    """Takes the array rather than its address, to keep the memory mapped until it is unlocked."""
+    runtime.hostUnregister(memory.ctypes.data)

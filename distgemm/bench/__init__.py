@@ -1,0 +1,1 @@
+"""distgemm beside the floor that the hardware sets and beside its peers, in one run."""

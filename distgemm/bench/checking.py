@@ -1,0 +1,67 @@
+"""Random operands, and a check of whole results that costs far less than their product."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from dask.system import cpu_count
+
+from distgemm import dtypes
+from distgemm.dtypes import DType, HostArray
+from distgemm.geometry import Box, Shape, index, shape_of, split
+
+_BOUNDS = {dtypes.FLOAT16: 1e-3, dtypes.FLOAT32: 1e-5}
+_CHUNK_ELEMENTS = 1 << 20
+
+
+def _in_chunks(shape: Shape, work: Callable[[int, Box], None]) -> None:
+    boxes = list(split(shape, max(_CHUNK_ELEMENTS, shape[-1])))
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        list(pool.map(work, range(len(boxes)), boxes))
+
+
+def random_array(shape: Shape, dtype: DType, seed: int) -> HostArray:
+    """Standard normal values."""
+    array = np.empty(shape, dtype)
+
+    def fill(number: int, box: Box) -> None:
+        generator = np.random.default_rng([seed, number])
+        array[index(box)] = generator.standard_normal(shape_of(box), np.float32)
+
+    _in_chunks(shape, fill)
+    return array
+
+
+def assign(target: HostArray, values: HostArray | float) -> None:
+    """`target[...] = values`, on every core."""
+    source = np.broadcast_to(np.asarray(values, target.dtype), target.shape)
+    _in_chunks(target.shape, lambda _, box: np.copyto(target[index(box)], source[index(box)]))
+
+
+class Reference:
+    """`a @ (b @ x)` in float64, for a random vector x.
+
+    Every element of a result counts in `result @ x`, and the relative error of that vector
+    estimates the relative error of the result.
+    """
+
+    def __init__(self, a: HostArray, b: HostArray) -> None:
+        self.bound = _BOUNDS[a.dtype]
+        self._x = np.random.default_rng(0).standard_normal(b.shape[-1])
+        self._expected = _apply(a, _apply(b, self._x))
+
+    def error(self, result: HostArray) -> float:
+        difference = _apply(result, self._x) - self._expected
+        return float(np.sqrt(np.sum(difference**2) / np.sum(self._expected**2)))
+
+
+def _apply(matrices: HostArray, vectors: HostArray) -> HostArray:
+    spread = np.broadcast_to(vectors, (*matrices.shape[:-2], matrices.shape[-1]))
+    product = np.empty(matrices.shape[:-1])
+
+    def multiply(_: int, box: Box) -> None:
+        part = matrices[index(box)].astype(np.float64)
+        product[index(box[:-1])] = np.einsum("...ij,...j->...i", part, spread[index(box[:-2])])
+
+    _in_chunks(matrices.shape, multiply)
+    return product

@@ -1,0 +1,71 @@
+"""The floor: the larger of cuBLAS's time on resident data and the link's time to move it once."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import cupy
+import cupyx
+import numpy as np
+
+from distgemm.backends.cuda.cublas import Cublas
+from distgemm.backends.cuda.streams import CudaStream
+from distgemm.dtypes import HostArray
+from distgemm.units import MiB
+
+_LINK_BYTES = 256 * MiB
+_REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Link:
+    """Bytes per second, from page-locked memory."""
+
+    up: float
+    down: float
+    both: float  # the two directions at once, in total
+
+    def seconds(self, up_bytes: int, down_bytes: int) -> float:
+        return max(up_bytes / self.up, down_bytes / self.down, (up_bytes + down_bytes) / self.both)
+
+
+def measure_link() -> Link:
+    hosts = [cupyx.zeros_pinned(_LINK_BYTES, np.uint8) for _ in range(2)]
+    devices = [cupy.zeros(_LINK_BYTES, np.uint8) for _ in range(2)]
+    streams = [CudaStream(), CudaStream()]
+
+    def rate(up: bool, down: bool) -> float:
+        def copy() -> None:
+            if up:
+                streams[0].copy(devices[0], hosts[0])
+            if down:
+                streams[1].copy(hosts[1], devices[1])
+
+        return (up + down) * _LINK_BYTES / _best_seconds(copy)
+
+    return Link(rate(True, False), rate(False, True), rate(True, True))
+
+
+def resident_product(a: HostArray, b: HostArray) -> tuple[float, HostArray]:
+    """The best time of one cuBLAS call on the whole problem, and its result."""
+    left, right = cupy.asarray(a), cupy.asarray(b)
+    out = cupy.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
+    workspace, stream = cupy.empty(32 * MiB, np.uint8), CudaStream()
+    cublas = Cublas(stream.raw.ptr)
+    try:
+        cublas.set_workspace(workspace)
+        seconds = _best_seconds(lambda: cublas.multiply(out, left, right, False, "full"))
+    finally:
+        cublas.close()
+    return seconds, out.get()
+
+
+def _best_seconds(work: Callable[[], None]) -> float:
+    times = []
+    for _ in range(_REPEATS):
+        cupy.cuda.runtime.deviceSynchronize()
+        start = time.perf_counter()
+        work()
+        cupy.cuda.runtime.deviceSynchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,62 @@
+"""What a benchmark run found."""
+
+import math
+import statistics
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Timing:
+    work: str
+    contender: str
+    samples: list[float]  # seconds
+    error: float | None = None  # relative; None for a figure that has no result of its own
+    bound: float | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def correct(self) -> bool:
+        return self.error is None or self.error < (self.bound or 0)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    work: str
+    contender: str
+    peer: str
+    speedup: float  # the peer's time over the contender's
+    target: float | None
+
+    @property
+    def met(self) -> bool | None:
+        return None if self.target is None else self.speedup >= self.target
+
+
+@dataclass
+class Results:
+    machine: dict[str, Any] = field(default_factory=dict)
+    timings: list[Timing] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "machine": self.machine,
+            "timings": [
+                asdict(t) | {"seconds": t.seconds, "error": _finite(t.error), "correct": t.correct}
+                for t in self.timings
+            ],
+            "comparisons": [asdict(c) | {"met": c.met} for c in self.comparisons],
+            "skipped": self.skipped,
+        }
+
+
+def _finite(value: float | None) -> float | None:
+    """JSON has no NaN."""
+    return value if value is not None and math.isfinite(value) else None

@@ -1,0 +1,48 @@
+"""`distgemm bench`."""
+
+import json
+
+import click
+
+from distgemm.cli import options
+from distgemm.cli.printing import check_report_path, tell, write_report
+from distgemm.errors import JobFailed
+
+
+@click.command()
+@options.backend
+@options.workers
+@click.option(
+    "--repeats",
+    type=click.IntRange(min=1),
+    default=5,
+    show_default=True,
+    metavar="N",
+    help="Timed runs of each contender, after one to warm up.",
+)
+@click.option("--quick", is_flag=True, help="Use small sizes, to which no target applies.")
+@click.option(
+    "--directory",
+    type=click.Path(exists=True, file_okay=False, writable=True),
+    help="Where the file-to-file row keeps its files.",
+)
+@click.option(
+    "-o",
+    "--report",
+    default="distgemm-bench.json",
+    show_default=True,
+    metavar="FILE",
+    help="Where to write the figures as JSON.",
+)
+def bench(
+    backend: str, workers: int | None, repeats: int, quick: bool, directory: str | None, report: str
+) -> None:
+    """Measure distgemm beside this machine's floor and the peers that are installed."""
+    from distgemm.bench import suite, table
+
+    check_report_path(report)
+    results = suite.run(suite.Settings(backend, workers, repeats, quick, directory), tell)
+    click.echo(table.render(results))
+    write_report(report, json.dumps(results.to_dict(), indent=2))
+    if wrong := [f"{t.contender} on {t.work}" for t in results.timings if not t.correct]:
+        raise JobFailed(f"wrong results from {'; '.join(wrong)}")

@@ -1,0 +1,51 @@
+"""The program: its commands, and how errors become messages and exit statuses."""
+
+import signal
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import click
+
+from distgemm.cli import bench, demo, operations
+from distgemm.cli.printing import tell
+from distgemm.errors import DistgemmError, JobFailed
+from distgemm.version import VERSION
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(VERSION, message="distgemm %(version)s")
+def program() -> None:
+    """Matrix products across GPUs, on Dask and cuBLAS."""
+
+
+for command in (*operations.COMMANDS, bench.bench, demo.demo):
+    program.add_command(command)
+
+
+def main() -> NoReturn:
+    warnings.showwarning = _show_warning
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        status = program.main(prog_name="distgemm", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        tell("distgemm: interrupted")
+        status = INTERRUPTED
+    except DistgemmError as error:
+        tell(f"distgemm: error: {error}")
+        status = FAILED if isinstance(error, JobFailed) else BAD_INPUT
+    sys.exit(status or 0)
+
+
+def _terminate(number: int, _: object) -> NoReturn:
+    """Leave by an exception, so that the job stops and its partial file is removed."""
+    raise SystemExit(128 + number)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    tell(f"distgemm: warning: {message}")

@@ -1,0 +1,61 @@
+"""Flags that several commands share, and the types of their values."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import click
+
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def together(options: Sequence[Decorator]) -> Decorator:
+    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return apply
+
+
+def number(text: str) -> complex:
+    """An integer stays exact; anything else is real if it can be."""
+    for kind in (int, float, complex):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    raise ValueError(f"{text!r} is not a number such as 2, -0.5 or 1+2j")
+
+
+def integers_or_path(text: str) -> int | list[int] | str:
+    try:
+        values = [int(part) for part in text.split(",")]
+    except ValueError:
+        return text
+    return values if len(values) > 1 else values[0]
+
+
+backend = click.option(
+    "--backend",
+    type=click.Choice(["auto", "cuda", "cpu"], case_sensitive=False),
+    default="auto",
+    help="Where to compute. By default on GPUs if there are any.",
+)
+workers = click.option(
+    "--workers", type=click.IntRange(min=1), metavar="N", help="How many workers to start or use."
+)
+engine = together(
+    [
+        click.option(
+            "--scheduler",
+            metavar="ADDRESS|FILE",
+            help="Use a running Dask cluster, and leave it running.",
+        ),
+        backend,
+        workers,
+        click.option(
+            "--memory-limit", metavar="SIZE", help="Working memory of one worker, as 4GiB."
+        ),
+        click.option("--host-memory-limit", metavar="SIZE", help="Staging memory of one worker."),
+    ]
+)
+ENGINE_FLAGS = ("scheduler", "backend", "workers", "memory_limit", "host_memory_limit")

@@ -1,0 +1,34 @@
+"""Messages and report files. Standard output is kept for results."""
+
+import os
+from collections.abc import Iterable
+
+import click
+
+from distgemm.errors import InvalidInput, JobFailed
+from distgemm.units import printable
+
+
+def tell(message: str) -> None:
+    click.echo(printable(message), err=True)
+
+
+def check_report_path(path: str, others: Iterable[object] = ()) -> None:
+    """Refuse a bad path before the work that it would report on."""
+    from distgemm.storage.outputs import check_writable
+
+    if not path or os.path.isdir(path) or path.lower().endswith((".html", ".htm")):
+        raise InvalidInput(f"--report is {path!r}; give the name of a JSON file")
+    real = os.path.realpath(path)
+    if any(isinstance(other, str) and os.path.realpath(other) == real for other in others):
+        raise InvalidInput(f"--report {path} is also an operand or the output; choose another path")
+    if os.path.isfile(path) or not os.path.exists(path):  # not a device such as /dev/stdout
+        check_writable("--report", path)
+
+
+def write_report(path: str, text: str) -> None:
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text + "\n")
+    except OSError as error:
+        raise JobFailed(f"--report {path} cannot be written: {error.strerror}") from None

@@ -1,0 +1,140 @@
+"""Boxes of indices, and the strides of the memory that holds them."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+Box: TypeAlias = tuple[range, ...]
+
+# Tensor cores want rows that start on 16 bytes. Short rows stay packed, because a copy engine
+# moves short pitched rows slowly and the padding would be a large share of them.
+_ROW_ALIGNMENT_BYTES = 16
+_SHORTEST_PADDED_ROW = 256
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def index(box: Box) -> Any:
+    """The subscript that selects `box` as a view, even from an array of no axes."""
+    return (*(slice(r.start, r.stop) for r in box), ...)
+
+
+def shifted(part: Box, origin: Box) -> Box:
+    """`part`, which counts from the corner of `origin`, in the coordinates of `origin`."""
+    return tuple(whole[r.start : r.stop] for r, whole in zip(part, origin, strict=True))
+
+
+def swap_last(items: Sequence[int]) -> Shape:
+    return (*items[:-2], items[-1], items[-2])
+
+
+def _row_bytes(length: int, itemsize: int) -> int:
+    if length < _SHORTEST_PADDED_ROW:
+        return length * itemsize
+    return round_up(length * itemsize, _ROW_ALIGNMENT_BYTES)
+
+
+def layout(shape: Shape, itemsize: int, transposed: bool = False, padded: bool = False) -> Shape:
+    """Byte strides for `shape` in C order, or with the last two axes stored swapped."""
+    if transposed:
+        return swap_last(layout(swap_last(shape), itemsize, padded=padded))
+    strides = [itemsize] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        if padded and axis == len(shape) - 2:
+            strides[axis] = _row_bytes(shape[-1], itemsize)
+        else:
+            strides[axis] = strides[axis + 1] * shape[axis + 1]
+    return tuple(strides)
+
+
+def padded_bytes(shape: Shape, itemsize: int) -> int:
+    """Room for the padded `layout` of `shape`, transposed or not."""
+    if len(shape) < 2:
+        return math.prod(shape) * itemsize
+    rows, columns = shape[-2:]
+    matrix = max(rows * _row_bytes(columns, itemsize), columns * _row_bytes(rows, itemsize))
+    return math.prod(shape[:-2]) * matrix
+
+
+def is_transposed(shape: Shape, strides: Shape) -> bool:
+    """Whether neighbours in memory lie down the columns of the last two axes."""
+    return len(shape) >= 2 and min(shape[-2:]) > 1 and 0 < abs(strides[-2]) < abs(strides[-1])
+
+
+def span_bytes(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+    """Distance from the first byte of a non-empty array to the end of its last element."""
+    return itemsize + sum((n - 1) * abs(s) for n, s in zip(shape, strides, strict=True))
+
+
+def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    """False only if each axis steps past all that the axes of smaller stride cover."""
+    if 0 in shape:
+        return False
+    covered = itemsize
+    for stride, length in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
+        if stride < covered:
+            return True
+        covered += (length - 1) * stride
+    return False
+
+
+def split(shape: Shape, most: int, transposed: bool = False) -> Iterator[Box]:
+    """Cut `shape` into boxes of at most `most` elements, each one stretch of its `layout`."""
+    if transposed:
+        yield from ((*box[:-2], box[-1], box[-2]) for box in split(swap_last(shape), most))
+        return
+    if math.prod(shape) <= most:
+        yield tuple(map(range, shape))
+        return
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= most)
+    length, inner = shape[axis], shape[axis + 1 :]
+    edge = ceil_div(length, ceil_div(length, most // math.prod(inner)))
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for start in range(0, length, edge):
+            cut = range(start, min(start + edge, length))
+            yield (*(range(i, i + 1) for i in outer), cut, *map(range, inner))
+
+
+def coalesce(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, Shape]]:
+    """The fewest axes that walk several arrays of one shape together.
+
+    Returns (length, the stride in each array) pairs, ordered as the first array lies in memory,
+    outermost first. Axes of length 1 are dropped, so one element gives an empty list.
+    """
+    axes = [(n, tuple(s[i] for s in strides)) for i, n in enumerate(shape) if n != 1]
+    axes.sort(key=lambda axis: -abs(axis[1][0]))
+    merged: list[tuple[int, Shape]] = []
+    for length, steps in axes:
+        if merged and merged[-1][1] == tuple(length * step for step in steps):
+            length *= merged.pop()[0]
+        merged.append((length, steps))
+    return merged
+
+
+def offsets(axes: Sequence[tuple[int, Shape]], starts: Shape) -> list[Shape]:
+    """The position in each array of every index of `coalesce`d axes, in order."""
+    found = [starts]
+    for length, steps in axes:
+        found = [
+            tuple(at + i * step for at, step in zip(position, steps, strict=True))
+            for position in found
+            for i in range(length)
+        ]
+    return found
+
+
+def broadcast_strides(shape: Shape, strides: Shape) -> Shape:
+    """`strides` with 0 on the axes of length 1, so that they serve any length there."""
+    return tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True))

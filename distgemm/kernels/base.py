@@ -1,0 +1,19 @@
+"""What the pipeline needs of an operation's kernel."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from distgemm.backends.base import Array
+
+
+class Kernel(Protocol):
+    """Computes the tiles of one job, one after another, on one thread."""
+
+    def prepare(self, port: int, panel: Array, spare: Array) -> Array:
+        """Turn a panel that has just arrived into what `step` takes, in place or in `spare`."""
+
+    def step(self, out: Array, panels: Sequence[Array], first: bool, last: bool) -> None:
+        """Add one step to a tile. `out` holds the result after the last step.
+
+        `panels` has an entry for each input, which is None where this step reads nothing of it.
+        """

@@ -1,0 +1,1 @@
+"""Showing jobs to people. Everything here is fed by events alone."""

@@ -1,0 +1,71 @@
+"""Progress on standard error: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from distgemm.events import Event, JobEnded, JobStarted, TaskDone
+from distgemm.units import format_rate, printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_LINES = 10  # in a whole job
+
+
+def is_terminal() -> bool:
+    return sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
+
+
+class ProgressBar:
+    """Listens to one job, and stays hidden for its first `delay_seconds`."""
+
+    def __init__(self, delay_seconds: float = 0) -> None:
+        self._delay_seconds = delay_seconds
+        self._bar: Progress | None = None
+        self._done = 0
+        self._lines = -1
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case JobStarted():
+                self._job, self._start = event, time.perf_counter()
+            case TaskDone():
+                self._done += 1
+            case JobEnded():
+                if self._bar is not None:
+                    self._bar.stop()
+                return
+        seconds = time.perf_counter() - self._start
+        if seconds < self._delay_seconds:
+            return
+        job, label = self._job, printable(self._job.name or self._job.op)
+        part = self._done / job.tasks if job.tasks else 1.0
+        rate = format_rate(job.flops * part, seconds) if self._done else ""
+        if is_terminal():
+            self._draw(label, rate)
+        elif int(part * _LINES) > self._lines:
+            self._lines = int(part * _LINES)
+            print(
+                f"{label}: {part:4.0%} {self._done}/{job.tasks} tasks {rate}".rstrip(),
+                file=sys.stderr,
+            )
+
+    def _draw(self, label: str, rate: str) -> None:
+        if self._bar is None:
+            from rich import progress
+            from rich.console import Console
+
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(),
+                progress.TaskProgressColumn(),
+                progress.TextColumn("{task.completed}/{task.total} tasks {task.fields[rate]}"),
+                progress.TimeRemainingColumn(elapsed_when_finished=True),
+                console=Console(stderr=True),
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._row = self._bar.add_task(label, total=self._job.tasks, rate=rate)
+            self._bar.start()
+        self._bar.update(self._row, completed=self._done, rate=rate)

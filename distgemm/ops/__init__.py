@@ -1,0 +1,1 @@
+"""What to compute: validated descriptions of operations, without data."""

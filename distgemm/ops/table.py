@@ -1,0 +1,31 @@
+"""The operations by name."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from distgemm.dtypes import Spec
+from distgemm.errors import InvalidInput
+from distgemm.ops import products
+from distgemm.ops.base import Op
+
+
+@dataclass(frozen=True)
+class Operation:
+    # Takes a Spec for each operand by position, and the other arguments by keyword only.
+    build: Callable[..., Op]
+    # Adjusts an operand, given by name, in the light of those before it.
+    fit_literal: Callable[[str, Any, Mapping[str, Spec]], Any]
+
+
+OPERATIONS = {
+    "matmul": Operation(products.matmul, products.fit_literal),
+    "gemm": Operation(products.gemm, products.fit_literal),
+    "matmul_integer": Operation(products.matmul_integer, products.fit_literal),
+}
+
+
+def operation(name: object) -> Operation:
+    if not isinstance(name, str) or name not in OPERATIONS:
+        raise InvalidInput(f"there is no operation {name!r}; choose one of {', '.join(OPERATIONS)}")
+    return OPERATIONS[name]

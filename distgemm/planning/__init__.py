@@ -1,0 +1,1 @@
+"""How to cut an operation: pure functions of shapes and hardware."""

@@ -1,0 +1,144 @@
+"""Predicted traffic and time of a set of cuts."""
+
+import math
+from dataclasses import dataclass
+
+from distgemm.geometry import Shape, ceil_div
+from distgemm.ops.base import Method, Op
+from distgemm.planning.cuts import Cuts
+from distgemm.planning.hardware import Hardware, Rates, Traits
+
+_ISSUE_SECONDS = 150e-6  # Python's time to start one step, while the device works on others
+_GAP_SECONDS = 15e-6  # what the device loses between two steps
+_ROW_BYTES = 256  # starting one row of a copy costs as much as moving this many bytes
+_DISPATCH_SECONDS = 5e-3  # Dask's round trip
+
+
+@dataclass(frozen=True)
+class Cost:
+    traffic_bytes: int
+    seconds: float
+    bottleneck: str  # "compute", "upload", "download" or "overhead"
+    step_seconds: float
+
+
+def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: int) -> Cost:
+    """The cost when `workers` workers each take one run of the tiles."""
+    grid, op = cuts.grid, cuts.grid.op
+    if not grid.tiles:
+        return Cost(0, 0.0, "overhead", 0.0)
+    share = ceil_div(grid.tiles, workers)
+    part = share / grid.tiles
+    loads = _loads(cuts, workers)
+    box, terms = tuple(map(range, grid.tile)), next(grid.ranges())
+
+    def copy_seconds(port: int) -> float:
+        """Time to move an input, or with -1 the output, once."""
+        operand = (*op.inputs, op.output)[port]
+        run = operand.dtype.itemsize
+        for cut, length in zip(
+            op.region(operand, box, terms)[::-1], operand.shape[::-1], strict=True
+        ):
+            run *= max(1, len(cut))
+            if len(cut) < length:
+                break
+        return operand.nbytes * (1 + _ROW_BYTES / run) / rates.link_bytes
+
+    once = [copy_seconds(port) for port in range(len(op.inputs))]
+    upload = part * sum(seconds * times for seconds, times in zip(once, loads, strict=True))
+    download = part * copy_seconds(-1)
+    compute = part * method.flops / (rates.flops(method) * _efficiency(cuts, traits))
+    touched = (
+        grid.steps * sum(cuts.footprint.panels[:2]) + (2 * grid.steps - 1) * cuts.footprint.output
+    )
+    compute = max(compute, share * touched / traits.memory_bytes_per_second)
+    compute += share * grid.steps * _GAP_SECONDS
+    overhead = share * grid.steps * _ISSUE_SECONDS
+
+    tile_compute, tile_download = compute / share, download / share
+    batches = grid.count(op.axes.batch)
+    order = cuts.order
+    held, streamed = (once[s] / (batches * grid.sides[s]) for s in (order.side, 1 - order.side))
+
+    def stall(lines: float, along: float) -> float:
+        """Compute's idle time until the panels of the first `lines` x `along` tiles are there."""
+        done = lines * along - along + 1 - 1 / grid.steps
+        return lines * held + along * streamed - done * tile_compute
+
+    worst = min(order.ramp, max(1, ((held + streamed) / tile_compute + 1) / 2))
+    height = min(order.band, share)
+    head = max((held + streamed) / grid.steps, stall(worst, worst), stall(height, order.ramp))
+    # After the last panel: one step of each tile that waited for it, then their downloads.
+    tail = tile_compute / grid.steps + tile_download
+    tail += (height - 1) * max(tile_compute, tile_download)
+    paths = {
+        "compute": head + compute + tile_download,
+        "upload": upload + tail,
+        "download": head + tile_compute + download,
+        "overhead": overhead,
+    }
+    seconds = max(paths.values())
+    if traits.copies_steal_time:
+        seconds += (upload + download + overhead) / 2
+    busy = {"compute": compute, "upload": upload, "download": download}
+    busy["overhead"] = overhead + _DISPATCH_SECONDS
+    traffic = sum(port.nbytes * times for port, times in zip(op.inputs, loads, strict=True))
+    return Cost(
+        traffic_bytes=round(traffic) + op.output.nbytes,
+        seconds=seconds + _DISPATCH_SECONDS,
+        bottleneck=max(busy, key=busy.__getitem__),
+        step_seconds=tile_compute / grid.steps,
+    )
+
+
+def traffic_lower_bound_bytes(op: Op, hardware: Hardware, workers: int) -> int:
+    """No schedule that shares the work evenly moves less than this.
+
+    A worker that does V multiplications touches at least 3 V^(2/3) elements, and with room for
+    S of them it moves at least 2 V / sqrt(S) - 2 S. Every operand also moves once.
+    """
+    if not op.output.nbytes:
+        return 0
+    ports = (*op.inputs[:2], op.output)
+    itemsize = min(port.dtype.itemsize for port in ports)
+    room = hardware.memory_bytes / itemsize
+    repeated = (a for a in op.axes.batch if not op.inputs[0].follows(a))
+    volume = math.prod(op.space) * op.depth / math.prod(op.space[a] for a in repeated) / workers
+    elements = max(3 * volume ** (2 / 3), 2 * volume / math.sqrt(room) - 2 * room)
+    once = sum(port.nbytes for port in (*op.inputs, op.output))
+    return max(once, int(elements * itemsize * workers))
+
+
+def _loads(cuts: Cuts, workers: int) -> list[float]:
+    """How many times each input is uploaded, over all workers."""
+    grid, order = cuts.grid, cuts.order
+    loads: list[float] = []
+    for number, port in enumerate(grid.op.inputs):
+        uses = math.prod(n for axis, n in enumerate(grid.counts) if not port.follows(axis))
+        panels = grid.tiles // uses * (grid.steps if number < 2 else 1)
+        loads.append(min(uses, workers) if panels <= cuts.panel_slots[number] else uses)
+    side, other = order.side, 1 - order.side
+    if cuts.panel_slots[side] >= order.band * grid.steps:
+        bands = ceil_div(grid.sides[side], order.band)
+        all_bands = bands * grid.count(grid.op.axes.batch)
+        # A band's panels go to each worker whose share meets the band.
+        meetings = all_bands + workers - math.gcd(all_bands, workers)
+        loads[side] = min(loads[side], grid.sides[other], meetings / all_bands)
+        loads[other] = min(loads[other], bands)
+    return loads
+
+
+def _efficiency(cuts: Cuts, traits: Traits) -> float:
+    """The share of its full rate that the device reaches on one step."""
+    grid, axes = cuts.grid, cuts.grid.op.axes
+
+    def volume(group: Shape) -> int:
+        return math.prod(grid.tile[axis] for axis in group)
+
+    edges = (volume(axes.rows), volume(axes.columns), grid.step)
+    efficiency = 1 / (1 + sum(traits.half_speed_edge / edge for edge in edges))
+    if traits.wave_elements:
+        waves = math.prod(grid.tile) / traits.wave_elements
+        # Below one wave, cuBLAS wins part of the loss back with smaller blocks and a split sum.
+        efficiency *= waves / math.ceil(waves) if waves > 1 else math.sqrt(waves)
+    return efficiency

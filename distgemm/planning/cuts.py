@@ -1,0 +1,120 @@
+"""An operation's space cut into tiles, the order of the tiles, and the memory that they use."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from distgemm.geometry import Box, Shape, ceil_div, round_up
+from distgemm.ops.base import Abilities, Footprint, Op
+
+ALIGNMENT_BYTES = 256  # of every buffer, as cuBLAS asks
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Tiles of one shape over an operation's space, each summed in steps of one length."""
+
+    op: Op
+    tile: Shape
+    step: int
+
+    @cached_property
+    def counts(self) -> Shape:
+        return tuple(ceil_div(n, edge) for n, edge in zip(self.op.space, self.tile, strict=True))
+
+    @cached_property
+    def tiles(self) -> int:
+        return math.prod(self.counts)
+
+    @property
+    def steps(self) -> int:
+        return max(1, ceil_div(self.op.depth, self.step))
+
+    def count(self, axes: Shape) -> int:
+        return math.prod(self.counts[axis] for axis in axes)
+
+    @cached_property
+    def sides(self) -> tuple[int, int]:
+        """Rows and columns of tiles in one batch of tiles."""
+        return self.count(self.op.axes.rows), self.count(self.op.axes.columns)
+
+    def box(self, batch: int, row: int, column: int) -> Box:
+        found = [range(0)] * len(self.tile)
+        axes = self.op.axes
+        for number, group in ((batch, axes.batch), (row, axes.rows), (column, axes.columns)):
+            for axis in reversed(group):
+                number, at = divmod(number, self.counts[axis])
+                edge = self.tile[axis]
+                found[axis] = range(at * edge, min((at + 1) * edge, self.op.space[axis]))
+        return tuple(found)
+
+    def ranges(self) -> Iterator[range]:
+        """The terms of each step. An empty sum has one empty step."""
+        for start in range(0, max(1, self.op.depth), self.step):
+            yield range(start, min(start + self.step, self.op.depth))
+
+
+@dataclass(frozen=True)
+class Order:
+    """The order of the tiles, chosen so that neighbours share panels.
+
+    With `side` 0, rows of tiles are taken `band` at a time and a band is walked column by column:
+    its left panels stay on the device while the right ones stream past. `side` 1 swaps the two.
+    A band opens with a square that grows to the edge `ramp`, because that brings the most work
+    for the first panels uploaded.
+    """
+
+    side: int = 0
+    band: int = 1
+    ramp: int = 1
+
+    def locate(self, grid: Grid, number: int) -> Box:
+        lines, length = grid.sides[self.side], grid.sides[1 - self.side]
+        batch, number = divmod(number, lines * length)
+        bands, number = divmod(number, self.band * length)
+        first = bands * self.band
+        height = min(self.band, lines - first)
+        ramp = min(self.ramp, height, length)
+        if number < ramp * ramp:
+            shell = math.isqrt(number)
+            number -= shell * shell
+            line, along = (shell, number) if number < shell else (number - shell, shell)
+        elif number < ramp * height:
+            line, along = divmod(number, ramp)
+        else:
+            along, line = divmod(number, height)
+        row, column = (along, first + line) if self.side else (first + line, along)
+        return grid.box(batch, row, column)
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """All that a worker needs in order to compute any run of tiles."""
+
+    grid: Grid
+    order: Order
+    footprint: Footprint
+    panel_slots: Shape  # by input: how many panels are on the device at once
+    output_slots: int
+    library_bytes: int
+    abilities: Abilities  # those that the footprint counts on; a worker may have more
+
+    def tile(self, number: int) -> Box:
+        return self.order.locate(self.grid, number)
+
+    def slot_bytes(self, port: int) -> int:
+        return aligned(self.footprint.panels[port]) + aligned(self.footprint.prepared[port])
+
+    @property
+    def workspace_bytes(self) -> int:
+        return (
+            sum(slots * self.slot_bytes(port) for port, slots in enumerate(self.panel_slots))
+            + self.output_slots * aligned(self.footprint.output)
+            + sum(map(aligned, self.footprint.scratch))
+            + aligned(self.library_bytes)
+        )
+
+
+def aligned(size: int) -> int:
+    return round_up(size, ALIGNMENT_BYTES)

@@ -1,0 +1,84 @@
+"""What the planner knows of the workers."""
+
+from dataclasses import dataclass
+
+from distgemm import dtypes
+from distgemm.ops.base import Abilities, Method
+from distgemm.units import KiB, MiB
+
+
+@dataclass(frozen=True)
+class Rates:
+    """One worker's speeds, per second."""
+
+    half_flops: float  # float16, bfloat16 and int8
+    single_flops: float
+    double_flops: float
+    link_bytes: float  # between page-locked memory and the device, one way
+    staging_bytes: float  # from ordinary memory to page-locked memory
+
+    def flops(self, method: Method) -> float:
+        if method.precision == "tf32":
+            return self.half_flops / 2
+        if method.factor in (dtypes.FLOAT64, dtypes.COMPLEX128):
+            return self.double_flops
+        return self.half_flops if method.factor.itemsize <= 2 else self.single_flops
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What holds for every device of a back end."""
+
+    # Tile shapes decide the order of the sums, and so the bits of the result. They are chosen
+    # under these fixed rates, so that noise in a measurement never changes a result.
+    reference: Rates
+    memory_bytes_per_second: float  # bounds the rate of thin products
+    granule: int  # long tile edges are multiples of this
+    half_speed_edge: int  # the edge or step at which a product reaches half its rate
+    wave_elements: int  # outputs that occupy the whole device once; 0 where that does not matter
+    copies_steal_time: bool  # whether copies use the cores that compute
+    lookahead_bytes: int  # worth having in flight, per operand
+    library_bytes: int  # the most that BLAS can use as workspace
+
+
+TRAITS = {
+    "cuda": Traits(
+        reference=Rates(750e12, 51e12, 61e12, link_bytes=35e9, staging_bytes=25e9),
+        memory_bytes_per_second=1.5e12,
+        granule=1024,
+        half_speed_edge=16,
+        wave_elements=132 * 128 * 256,
+        copies_steal_time=False,
+        lookahead_bytes=256 * MiB,
+        library_bytes=32 * MiB,
+    ),
+    "cpu": Traits(
+        reference=Rates(200e9, 200e9, 100e9, link_bytes=4e9, staging_bytes=4e9),
+        memory_bytes_per_second=20e9,
+        granule=16,
+        half_speed_edge=32,
+        wave_elements=0,
+        copies_steal_time=True,
+        lookahead_bytes=0,
+        library_bytes=0,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    backend: str
+    device: str
+    workers: int
+    memory_bytes: int  # working memory of one worker
+    abilities: Abilities
+    rates: Rates
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.backend]
+
+    @property
+    def library_bytes(self) -> int:
+        """BLAS's workspace: a sixteenth of memory at most, but cuBLAS needs 16 KiB."""
+        return min(self.traits.library_bytes, max(16, self.memory_bytes // 16 // KiB) * KiB)

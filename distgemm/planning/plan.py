@@ -1,0 +1,132 @@
+"""A plan: an operation, its cuts, and what running it should cost."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from distgemm.geometry import round_up
+from distgemm.ops.base import Op
+from distgemm.planning.cost import estimate, traffic_lower_bound_bytes
+from distgemm.planning.cuts import Cuts
+from distgemm.planning.hardware import Hardware
+from distgemm.planning.search import best_cuts
+from distgemm.units import format_bytes, format_count, format_seconds, format_shape
+
+MOST_TASKS = 1_000_000
+_LEAST_WORKER_SECONDS = 0.01  # a worker is not worth waking for less
+# A worker's share becomes this many tasks, as far as that keeps their length within the bounds.
+_TASKS_PER_WORKER = 50
+_TASK_SECONDS = (0.25, 5.0)
+
+
+@dataclass(frozen=True)
+class Plan:
+    cuts: Cuts
+    hardware: Hardware
+    workers: int
+    tasks: int
+    traffic_bytes: int
+    predicted_seconds: float
+    bottleneck: str
+
+    @property
+    def op(self) -> Op:
+        return self.cuts.grid.op
+
+    @property
+    def precision(self) -> str:
+        return self.op.method(self.hardware.abilities).precision
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.cuts.workspace_bytes if self.tasks else 0
+
+    @property
+    def traffic_lower_bound_bytes(self) -> int:
+        return traffic_lower_bound_bytes(self.op, self.hardware, self.workers)
+
+    def tiles_of(self, task: int) -> range:
+        """A task is a run of the tiles' order."""
+        return _part(self.cuts.grid.tiles, task, self.tasks)
+
+    def share(self, worker: int) -> range:
+        """The tasks meant for one of `workers` workers: neighbours, which share panels."""
+        return _part(self.tasks, worker, self.workers)
+
+    def to_dict(self) -> dict[str, Any]:
+        grid = self.cuts.grid
+        return {
+            "op": self.op.name,
+            "backend": self.hardware.backend,
+            "precision": self.precision,
+            "workers": self.workers,
+            "tasks": self.tasks,
+            "tiles": grid.tiles,
+            "tile_shape": list(grid.tile),
+            "steps": grid.steps,
+            "flops": self.op.flops,
+            "workspace_bytes": self.workspace_bytes,
+            "traffic_bytes": self.traffic_bytes,
+            "traffic_lower_bound_bytes": self.traffic_lower_bound_bytes,
+            "predicted_seconds": self.predicted_seconds,
+            "bottleneck": self.bottleneck,
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def __str__(self) -> str:
+        grid, hardware = self.cuts.grid, self.hardware
+        rows = {
+            **{
+                port.name: f"{format_shape(port.shape)} {port.dtype}, {format_bytes(port.nbytes)}"
+                for port in (*self.op.inputs, self.op.output)
+            },
+            "workers": f"{self.workers} of {hardware.workers}, "
+            f"{hardware.backend}, {hardware.device}",
+            "precision": self.precision,
+            "tasks": f"{self.tasks}, over {format_count(grid.tiles, 'tile')} of "
+            f"{format_shape(grid.tile)}, each in {format_count(grid.steps, 'step')} of {grid.step}",
+            "workspace": f"{format_bytes(self.workspace_bytes)} per worker, of "
+            f"{format_bytes(hardware.memory_bytes)} allowed",
+            "traffic": f"{format_bytes(self.traffic_bytes)}, lower bound "
+            f"{format_bytes(self.traffic_lower_bound_bytes)}",
+            "predicted": f"{format_seconds(self.predicted_seconds)}, bottleneck {self.bottleneck}",
+        }
+        width = max(map(len, rows))
+        lines = (f"  {label:<{width}}  {text}" for label, text in rows.items())
+        return "\n".join((f"Plan for {self.op.name}", *lines))
+
+
+def make_plan(op: Op, hardware: Hardware, least_tasks: int = 1, staged: bool = True) -> Plan:
+    """Plan `op`. `staged` says that data passes through staging, and affects only the forecast."""
+    method, reference = op.method(hardware.abilities), hardware.traits.reference
+    moved = sum(port.nbytes for port in (*op.inputs, op.output))
+    work_seconds = max(method.flops / reference.flops(method), moved / reference.link_bytes)
+    worth = max(least_tasks, int(work_seconds / _LEAST_WORKER_SECONDS))
+    workers = min(hardware.workers, worth)
+    # The search's cache is keyed without the measured rates, which it does not read.
+    cuts = best_cuts(op, replace(hardware, rates=reference), workers, least_tasks)
+    return plan_from(cuts, hardware, workers, least_tasks, staged)
+
+
+def plan_from(
+    cuts: Cuts, hardware: Hardware, workers: int, least_tasks: int = 1, staged: bool = True
+) -> Plan:
+    """Group the tiles of `cuts` into tasks, by the measured rates."""
+    tiles, rates = cuts.grid.tiles, hardware.rates
+    workers = max(1, min(workers, tiles))
+    method = cuts.grid.op.method(hardware.abilities)
+    slower = replace(rates, link_bytes=min(rates.link_bytes, rates.staging_bytes))
+    through_staging = estimate(cuts, method, hardware.traits, slower, workers)
+    seconds = through_staging.seconds
+    task_seconds = min(max(seconds / _TASKS_PER_WORKER, _TASK_SECONDS[0]), _TASK_SECONDS[1])
+    wanted = min(workers * max(1, math.floor(seconds / task_seconds)), MOST_TASKS)
+    tasks = min(tiles, round_up(max(wanted, least_tasks), workers))
+    cost = through_staging if staged else estimate(cuts, method, hardware.traits, rates, workers)
+    return Plan(cuts, hardware, workers, tasks, cost.traffic_bytes, cost.seconds, cost.bottleneck)
+
+
+def _part(total: int, number: int, parts: int) -> range:
+    return range(total * number // parts, total * (number + 1) // parts)

@@ -1,0 +1,170 @@
+"""The search for the tile shape and step that finish soonest in the memory allowed."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import TypeAlias
+
+from distgemm.errors import DoesNotFit
+from distgemm.geometry import Shape, ceil_div, round_up
+from distgemm.ops.base import Op
+from distgemm.planning import slots
+from distgemm.planning.cost import estimate
+from distgemm.planning.cuts import Cuts, Grid
+from distgemm.planning.hardware import Hardware
+from distgemm.units import GiB, MiB, format_bytes
+
+# Every buffer has fewer than 2^31 elements, so 32-bit sizes serve however large the job is.
+_LARGEST_BUFFER_BYTES = 2 * GiB - 1
+# Below this edge the overhead of a step would make a large job run for days.
+_SMALLEST_EDGE = 16
+_LONGEST_STEP_SECONDS = 1.0  # progress and cancellation wait for a step
+_SECONDS_PER_WORKSPACE_BYTE = 1e-13  # breaks ties towards less memory
+_UNCUT_BYTES = 4 * MiB  # a job this small gains nothing from overlap
+
+# How finely the batch, rows, columns and sum are cut: rung r means about 2^(r/2) pieces.
+Point: TypeAlias = tuple[int, ...]
+# Smaller is better: (how far from acceptable, seconds).
+Score: TypeAlias = tuple[float, float]
+
+
+@lru_cache(maxsize=512)
+def best_cuts(op: Op, hardware: Hardware, workers: int, least_tiles: int) -> Cuts:
+    """Cuts into at least `least_tiles` tiles, if the shapes allow, for `workers` workers."""
+    whole = slots.streaming(_grid(op, 1, (0, 0, 0, 0)), hardware)
+    small = whole.workspace_bytes - whole.library_bytes <= _UNCUT_BYTES
+    if not op.output.nbytes or (
+        small and least_tiles == 1 and whole.workspace_bytes <= hardware.memory_bytes
+    ):
+        return whole
+    smallest = _smallest(op, hardware)
+    search = _Search(op, hardware, workers, min(least_tiles, math.prod(op.space)))
+    best = search.best()
+    cuts = search.cuts[best] if search.score(best)[0] == 0 else smallest
+    return slots.with_lookahead(cuts, hardware, workers)
+
+
+def _smallest(op: Op, hardware: Hardware) -> Cuts:
+    """The cuts of least memory that are worth running."""
+    tile = [1] * len(op.space)
+    for axis in (op.axes.rows[-1], op.axes.columns[-1]):
+        tile[axis] = min(op.space[axis], _SMALLEST_EDGE)
+    grid = Grid(op, tuple(tile), max(1, min(op.depth, _SMALLEST_EDGE)))
+    cuts = slots.streaming(grid, hardware)
+    if cuts.workspace_bytes > hardware.memory_bytes:
+        raise DoesNotFit(
+            f"{op.name} needs at least {format_bytes(cuts.workspace_bytes)} of working memory per "
+            f"worker, but memory_limit is {format_bytes(hardware.memory_bytes)}; raise memory_limit"
+        )
+    return cuts
+
+
+def _grid(op: Op, granule: int, point: Point) -> Grid:
+    tile = [1] * len(op.space)
+    for group, rung in zip((op.axes.batch, op.axes.rows, op.axes.columns), point, strict=False):
+        pieces = _pieces(rung)
+        for axis in group:  # outer axes are cut first, so that tiles stay contiguous
+            length = max(1, op.space[axis])
+            tile[axis] = _edge(length, pieces, granule)
+            pieces = ceil_div(pieces, length)
+    return Grid(op, tuple(tile), _edge(max(1, op.depth), _pieces(point[3]), granule))
+
+
+def _pieces(rung: int) -> int:
+    """1, 2, 3, 4, 6, 8, 12, 16 and so on."""
+    return (2 if rung % 2 else 3) << (rung - 1) // 2 if rung else 1
+
+
+def _rung(pieces: int) -> int:
+    return next(rung for rung in itertools.count() if _pieces(rung) >= pieces)
+
+
+def _edge(length: int, pieces: int, granule: int) -> int:
+    edge = ceil_div(length, pieces)
+    quantum = min(granule, 1 << max(0, edge.bit_length() - 2))
+    return min(length, round_up(edge, quantum))
+
+
+class _Search:
+    def __init__(self, op: Op, hardware: Hardware, workers: int, least_tiles: int) -> None:
+        self._op, self._hardware = op, hardware
+        self._workers, self._least_tiles = workers, least_tiles
+        self._method = op.method(hardware.abilities)
+        groups = (op.axes.batch, op.axes.rows, op.axes.columns)
+        self._volumes = [math.prod(op.space[axis] for axis in group) for group in groups]
+        self._volumes.append(max(1, op.depth))
+        self._tops = [_rung(volume) for volume in self._volumes]
+        self._scores: dict[Point, Score] = {}
+        self.cuts: dict[Point, Cuts] = {}
+
+    def best(self) -> Point:
+        starts = sorted(set(self._squares()), key=lambda point: (self.score(point), point))
+        return min(map(self._climb, starts[:2]), key=self.score)
+
+    def _squares(self) -> Iterator[Point]:
+        """Tiles of every size, as square as the shapes allow, with the sum whole and cut."""
+        batch, rows, columns, depth = self._volumes
+        for power in range(15):
+            area = 4**power
+            height = min(rows, max(2**power, area // columns))
+            width = min(columns, area // height)
+            matrices = max(1, area // max(height * width, max(height, width) * depth))
+            for step in (depth, area // max(height, width)):
+                edges = (matrices, height, width, step)
+                yield tuple(map(_rung, map(ceil_div, (batch, rows, columns, depth), edges)))
+
+    def _climb(self, point: Point) -> Point:
+        """Move along one or two dimensions at a time, for as long as that helps."""
+        while True:
+            near = (
+                tuple(
+                    min(max(r + d, 0), top) for r, d, top in zip(point, by, self._tops, strict=True)
+                )
+                for by in _MOVES
+            )
+            best = min((point, *near), key=self.score)
+            if best == point:
+                return point
+            point = best
+
+    def score(self, point: Point) -> Score:
+        if point not in self._scores:
+            self._scores[point] = self._evaluate(point)
+        return self._scores[point]
+
+    def _evaluate(self, point: Point) -> Score:
+        hardware = self._hardware
+        grid = _grid(self._op, hardware.traits.granule, point)
+        workers = min(self._workers, grid.tiles)
+        base = slots.streaming(grid, hardware, workers)
+        sizes = base.footprint
+        buffers = (*sizes.panels, *sizes.prepared, sizes.output, *sizes.scratch)
+        excess = (
+            max(0, base.workspace_bytes / hardware.memory_bytes - 1)
+            + sum(max(0, size / _LARGEST_BUFFER_BYTES - 1) for size in buffers)
+            + max(0, math.log2(self._least_tiles / grid.tiles))
+        )
+        options = [base] if excess else [base, *slots.holding(base, hardware, workers)]
+        seconds, best = min((self._seconds(cuts, workers), i) for i, cuts in enumerate(options))
+        self.cuts[point] = options[best]
+        return excess, seconds
+
+    def _seconds(self, cuts: Cuts, workers: int) -> float:
+        traits = self._hardware.traits
+        cost = estimate(cuts, self._method, traits, traits.reference, workers)
+        # Traffic that hides behind compute here may not on a slower link, or from a file.
+        exposure = 0.02 * cost.traffic_bytes / workers / traits.reference.link_bytes
+        seconds = cost.seconds + exposure + cuts.workspace_bytes * _SECONDS_PER_WORKSPACE_BYTE
+        return seconds * (1 + 0.1 * max(0, cost.step_seconds / _LONGEST_STEP_SECONDS - 1))
+
+
+def _moves(dimensions: int, amounts: Shape) -> list[Shape]:
+    return [
+        tuple(dict(zip(chosen, by, strict=True)).get(i, 0) for i in range(4))
+        for chosen in itertools.combinations(range(4), dimensions)
+        for by in itertools.product(amounts, repeat=dimensions)
+    ]
+
+
+_MOVES = [*_moves(1, (-2, -1, 1, 2)), *_moves(2, (-2, 2))]

@@ -1,0 +1,77 @@
+"""How a worker's memory is shared out among panels and output tiles, for a given grid."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from distgemm.geometry import ceil_div
+from distgemm.ops.base import Role
+from distgemm.planning.cuts import Cuts, Grid, Order, aligned
+from distgemm.planning.hardware import Hardware
+
+_LONGEST_RAMP = 8
+_MOST_SPARE_SLOTS = 32
+
+
+def streaming(grid: Grid, hardware: Hardware, workers: int = 1) -> Cuts:
+    """The least memory in which copies and compute overlap: two slots of each kind, no reuse."""
+    op, share = grid.op, ceil_div(grid.tiles, workers)
+    slots = tuple(min(2, _distinct_panels(grid, port, share)) for port in range(len(op.inputs)))
+    footprint = op.footprint(hardware.abilities, grid.tile, grid.step)
+    return Cuts(
+        grid, Order(), footprint, slots, min(2, share), hardware.library_bytes, hardware.abilities
+    )
+
+
+def holding(base: Cuts, hardware: Hardware, workers: int) -> Iterator[Cuts]:
+    """For each side, the tallest useful band whose panels fit beside the streaming ones."""
+    grid, steps = base.grid, base.grid.steps
+    share = ceil_div(grid.tiles, workers)
+    for side in (0, 1):
+        other = 1 - side
+        lines, length = grid.sides[side], grid.sides[other]
+        if length == 1 or share == 1:
+            continue  # no panel of this side is used twice
+        held_bytes, streamed_bytes = (max(1, steps * base.slot_bytes(i)) for i in (side, other))
+        room = hardware.memory_bytes - base.workspace_bytes
+        room += sum(base.panel_slots[i] * base.slot_bytes(i) for i in (0, 1))
+        # A worker's share is one run of the order. It moves least when it is square, in bytes.
+        square = math.sqrt(share * streamed_bytes / held_bytes)
+        bands = max(1, round(lines / max(square, min(lines, share / length))))
+        tallest = max(1, (room - 2 * streamed_bytes) // held_bytes - 1)
+        band = ceil_div(lines, max(min(bands, lines), ceil_div(lines, tallest)))
+        # One line more than the band lets the next band's first panels arrive in time.
+        held = (band + 1) * steps if band * length < share else band * steps
+        spare_lines = (room - held * base.slot_bytes(side)) // streamed_bytes - 1
+        ramp = max(1, min(_LONGEST_RAMP, band, length, spare_lines, math.isqrt(share)))
+        if band * length > share:
+            ramp = 1  # shares begin in mid-band, where a ramp would only make them ragged
+        streamed = (ramp + 1) * steps if band > 1 else 2
+        slots = list(base.panel_slots)
+        slots[side], slots[other] = held, min(streamed, _distinct_panels(grid, other, share))
+        cuts = replace(base, order=Order(side, band, ramp), panel_slots=tuple(slots))
+        if cuts.workspace_bytes <= hardware.memory_bytes:
+            yield cuts
+
+
+def with_lookahead(cuts: Cuts, hardware: Hardware, workers: int) -> Cuts:
+    """Spend spare memory on more slots, so that every copying thread has work."""
+    grid, share = cuts.grid, ceil_div(cuts.grid.tiles, workers)
+    sizes = [*map(cuts.slot_bytes, range(len(cuts.panel_slots))), aligned(cuts.footprint.output)]
+    useful = [*(_distinct_panels(grid, port, share) for port in range(len(sizes) - 1)), share]
+    slots = [*cuts.panel_slots, cuts.output_slots]
+    room = hardware.memory_bytes - cuts.workspace_bytes
+    for count in range(1, _MOST_SPARE_SLOTS):
+        for i, size in enumerate(sizes):
+            wanted = count < useful[i] and count * size < hardware.traits.lookahead_bytes
+            if slots[i] == count and wanted and size <= room:
+                slots[i] += 1
+                room -= size
+    return replace(cuts, panel_slots=tuple(slots[:-1]), output_slots=slots[-1])
+
+
+def _distinct_panels(grid: Grid, port: int, share: int) -> int:
+    """At most how many different panels of an input a run of `share` tiles reads."""
+    operand = grid.op.inputs[port]
+    across = math.prod(n for axis, n in enumerate(grid.counts) if operand.follows(axis))
+    return max(1, min(across, share)) * (1 if operand.role is Role.TILE else grid.steps)

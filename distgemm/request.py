@@ -1,0 +1,123 @@
+"""A call's arguments, checked and sorted into an operation, its operands and its options."""
+
+import difflib
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from distgemm.dtypes import Spec
+from distgemm.errors import InvalidInput
+from distgemm.ops.base import Op
+from distgemm.ops.table import operation
+from distgemm.planning.plan import MOST_TASKS
+from distgemm.storage.operands import Operand, resolve
+from distgemm.storage.outputs import Output, resolve_output
+from distgemm.units import parse_count
+
+RUN_OPTIONS = ("out", "name", "progress")  # these do not change a plan
+_UNAVAILABLE = ("keep", "verify")
+
+
+@dataclass(frozen=True)
+class Request:
+    op: Op
+    specs: Mapping[str, Spec]  # of every operand given
+    operands: Mapping[str, Operand]  # of those that came with data
+    keywords: Mapping[str, Any]  # all but the operands
+    tasks: int
+
+    @property
+    def name(self) -> str | None:
+        return self.keywords.get("name")
+
+    @property
+    def progress(self) -> bool | None:
+        return self.keywords.get("progress")
+
+    @property
+    def has_data(self) -> bool:
+        return all(port.name in self.operands for port in self.op.inputs)
+
+    def inputs(self) -> list[Operand]:
+        """The operands that the operation reads, in its order."""
+        for port in self.op.inputs:
+            if port.name not in self.operands:
+                raise InvalidInput(
+                    f"{port.name} is a Spec, which holds no data; give an array or a path"
+                )
+        return [self.operands[port.name] for port in self.op.inputs]
+
+    def output(self) -> Output:
+        spec = Spec(self.op.output.shape, self.op.output.dtype)
+        read = [self.operands[p.name] for p in self.op.inputs if p.name in self.operands]
+        return resolve_output(self.keywords.get("out"), spec, read)
+
+
+def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Request:
+    """Reads shapes and types only, however large the operands are."""
+    entry = operation(name)
+    operand_names, required, parameters = _signature(name)
+    _check_names(
+        name, keywords, (*operand_names, *parameters, *RUN_OPTIONS, "tasks", *_UNAVAILABLE)
+    )
+    given = dict(zip(operand_names, arguments, strict=False))
+    if len(arguments) > len(operand_names) or given.keys() & keywords.keys():
+        raise InvalidInput(
+            f"{name} takes the operands {', '.join(operand_names)}, each once; "
+            "give every other argument by keyword"
+        )
+    specs: dict[str, Spec] = {}
+    operands: dict[str, Operand] = {}
+    for key in operand_names:
+        value = given.get(key, keywords.get(key))
+        if value is None:
+            if key in required:
+                raise InvalidInput(f"{name} needs the operand {key}; give an array or a path")
+        elif isinstance(value, Spec):
+            specs[key] = value
+        else:
+            operands[key] = resolve(key, entry.fit_literal(key, value, specs))
+            specs[key] = operands[key].spec
+
+    rest = {key: value for key, value in keywords.items() if key not in operand_names}
+    _check_options(rest)
+    tasks = rest.get("tasks")
+    return Request(
+        op=entry.build(**specs, **{key: rest[key] for key in parameters if key in rest}),
+        specs=specs,
+        operands=operands,
+        keywords=rest,
+        tasks=1 if tasks is None else parse_count("tasks", tasks, most=MOST_TASKS),
+    )
+
+
+@cache
+def _signature(name: str) -> tuple[list[str], list[str], list[str]]:
+    """An operation's operands, the required ones among them, and its other parameters."""
+    found = inspect.signature(operation(name).build).parameters.values()
+    operands = [p for p in found if p.kind is not p.KEYWORD_ONLY]
+    return (
+        [p.name for p in operands],
+        [p.name for p in operands if p.default is p.empty],
+        [p.name for p in found if p.kind is p.KEYWORD_ONLY],
+    )
+
+
+def _check_names(name: str, keywords: Mapping[str, Any], valid: Sequence[str]) -> None:
+    for key in keywords:
+        if key not in valid:
+            near = difflib.get_close_matches(key, valid, n=1)
+            advice = f"did you mean {near[0]}?" if near else f"it takes {', '.join(valid)}"
+            raise InvalidInput(f"{name} has no argument {key!r}; {advice}")
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    for key in _UNAVAILABLE:
+        if options.get(key):
+            raise InvalidInput(f"{key} is not available in this version of distgemm; leave it out")
+    if not isinstance(options.get("name"), str | None):
+        raise InvalidInput(f"name is {options['name']!r}; give a string")
+    if options.get("progress") not in (None, True, False):
+        raise InvalidInput(f"progress is {options['progress']!r}; give True, False or None")

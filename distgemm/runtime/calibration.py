@@ -1,0 +1,67 @@
+"""A quick measurement of a worker's rates, for the planner."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from distgemm import dtypes
+from distgemm.backends.base import Array, Backend, Calculator, Stream
+from distgemm.dtypes import DType
+from distgemm.geometry import layout
+from distgemm.planning.hardware import Rates
+from distgemm.storage.segments import Segment
+from distgemm.units import MiB
+
+_EDGES = {"cpu": 384, "cuda": 2048}
+_COPY_BYTES = 16 * MiB
+_REPEATS = 3
+_THREAD_SCALING = 0.75  # n threads copy about n to this power times as fast as one
+
+
+def measure(name: str, backend: Backend, calculator: Calculator, copy_threads: int) -> Rates:
+    """Call this on the calculator's thread."""
+    edge, stream = _EDGES[name], calculator.stream
+    memory = backend.allocate(max(2 * edge * edge * 8, _COPY_BYTES))
+
+    def flops(dtype: DType) -> float:
+        shape = (2, edge, edge)
+        pair = backend.view(memory, shape, dtype, layout(shape, dtype.itemsize))
+        factor, out = pair[0], pair[1]
+        calculator.fill(factor, 1)
+        seconds = _best(stream, lambda: calculator.multiply(out, factor, factor, False, "full"))
+        return 2 * edge**3 / seconds
+
+    try:
+        single, double = flops(dtypes.FLOAT32), flops(dtypes.FLOAT64)
+        half = flops(dtypes.FLOAT16) if dtypes.FLOAT16 in backend.abilities.factors else single
+        link, host = _copy_rates(backend, stream, memory[:_COPY_BYTES])
+    finally:
+        backend.free(memory)
+    return Rates(half, single, double, link, host * copy_threads**_THREAD_SCALING)
+
+
+def _copy_rates(backend: Backend, stream: Stream, device: Array) -> tuple[float, float]:
+    """Bytes per second from locked memory to the device, and into locked memory by one thread."""
+    plain, locked = np.ones(_COPY_BYTES, np.uint8), Segment.create(_COPY_BYTES).as_bytes()
+    unlock = backend.lock(locked)
+    host_seconds = []
+    for _ in range(_REPEATS):
+        start = time.perf_counter()
+        np.copyto(locked, plain)
+        host_seconds.append(time.perf_counter() - start)
+    link_seconds = _best(stream, lambda: stream.copy(device, locked))
+    if unlock is not None:
+        unlock()
+    return _COPY_BYTES / link_seconds, _COPY_BYTES / min(host_seconds)
+
+
+def _best(stream: Stream, work: Callable[[], None]) -> float:
+    times = []
+    for _ in range(_REPEATS):
+        start = stream.mark()
+        work()
+        end = stream.mark()
+        end.wait()
+        times.append(end.seconds_since(start))
+    return min(times)

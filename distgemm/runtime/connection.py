@@ -1,0 +1,100 @@
+"""Turning an engine's `cluster` argument into a Dask client and a crew of workers."""
+
+import contextlib
+import json
+import os
+import re
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from distributed import Client
+
+from distgemm.errors import BackendUnavailable, InvalidInput
+from distgemm.runtime import gpus
+from distgemm.runtime.crew import Crew, Wishes
+from distgemm.runtime.embedded import EmbeddedCluster, default_cpu_workers
+from distgemm.runtime.latency import send_at_once
+
+_CONNECT_SECONDS = 10
+
+
+def connect(cluster: Any, wishes: Wishes, cleanup: contextlib.ExitStack) -> Crew:
+    """`cleanup` gets all that must be closed afterwards, which is only what was started here."""
+    if cluster is None:
+        return _embed(wishes, cleanup)
+    if isinstance(cluster, Client):
+        if cluster.asynchronous or cluster.status != "running":
+            raise InvalidInput(
+                "cluster is a closed or asynchronous Client; give a running, blocking one"
+            )
+        client = cluster
+    else:
+        client = _client(_address(cluster), cleanup)
+    return _crew(client, wishes, cleanup, dedicated=False)
+
+
+def _embed(wishes: Wishes, cleanup: contextlib.ExitStack) -> Crew:
+    if wishes.backend != "cpu":
+        present, problem = gpus.inspect(os.environ, needs=["dask_cuda"])
+        if problem is None:
+            try:
+                return _start(
+                    "cuda", gpus.assign(gpus.visible(os.environ), wishes.workers), wishes, cleanup
+                )
+            except BackendUnavailable as error:
+                problem = str(error)
+        if wishes.backend == "cuda":
+            raise BackendUnavailable(f"backend 'cuda' cannot be used: {problem}")
+        if present:
+            warnings.warn(f"using CPU workers although there is a GPU: {problem}", stacklevel=4)
+    return _start("cpu", [None] * (wishes.workers or default_cpu_workers()), wishes, cleanup)
+
+
+def _start(backend: str, devices: Any, wishes: Wishes, cleanup: contextlib.ExitStack) -> Crew:
+    with contextlib.ExitStack() as started:
+        cluster = EmbeddedCluster(backend, devices, wishes.wait_seconds)
+        started.callback(cluster.close)
+        exact = replace(wishes, backend=backend, workers=len(devices))
+        crew = _crew(_client(cluster.address, started), exact, started, dedicated=True)
+        cleanup.push(started.pop_all())
+    return crew
+
+
+def _crew(client: Client, wishes: Wishes, cleanup: contextlib.ExitStack, dedicated: bool) -> Crew:
+    crew = Crew(client, wishes, dedicated)
+    cleanup.callback(crew.close)
+    crew.assemble()
+    return crew
+
+
+def _address(cluster: Any) -> Any:
+    if hasattr(cluster, "scheduler_address"):
+        return cluster
+    if not isinstance(cluster, str | os.PathLike):
+        raise InvalidInput(
+            f"cluster is {cluster!r}; give an address, a scheduler file, a Dask cluster or a Client"
+        )
+    text = os.fsdecode(cluster)
+    if "://" in text or (re.fullmatch(r"[^/]+:\d+", text) and not os.path.exists(text)):
+        return text
+    try:
+        with open(text, "rb") as file:
+            return str(json.load(file)["address"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InvalidInput(
+            f"cluster {text} is neither an address such as tcp://host:8786 nor a readable "
+            f"scheduler file ({type(error).__name__}: {error})"
+        ) from None
+
+
+def _client(address: Any, cleanup: contextlib.ExitStack) -> Client:
+    try:
+        client = Client(address, set_as_default=False, timeout=_CONNECT_SECONDS, name="distgemm")
+    except (OSError, ValueError, RuntimeError, TypeError) as error:
+        raise BackendUnavailable(
+            f"no Dask scheduler answers at {address}: {error}; check the address, and that it runs"
+        ) from None
+    cleanup.callback(client.close)
+    send_at_once(client.scheduler_comm)
+    return client

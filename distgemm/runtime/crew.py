@@ -1,0 +1,213 @@
+"""The workers that an engine uses, and the hardware that they add up to."""
+
+import asyncio
+import contextlib
+import functools
+import operator
+import secrets
+import statistics
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Coroutine
+from dataclasses import astuple, dataclass
+from typing import Any, TypeVar
+
+from distributed import Client
+
+from distgemm.errors import BackendUnavailable, DoesNotFit
+from distgemm.planning.hardware import Hardware, Rates
+from distgemm.runtime import station
+from distgemm.runtime.station import Profile, Settings, Survey
+from distgemm.storage.lender import Lender
+from distgemm.units import format_bytes, format_count
+from distgemm.version import VERSION
+
+T = TypeVar("T")
+
+_FRESH_SECONDS = 1.0  # how long the list of workers is trusted
+_SCHEDULER_SECONDS = 60.0  # how long a scheduler may take to answer
+_STOP_SECONDS = 30.0  # how long a worker may take to stop a job
+# By default the workers on a device use this part of it, and the rest is for operands in memory.
+_DEFAULT_MEMORY_SHARE = {"cuda": 0.75, "cpu": 0.25}
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """An engine's arguments."""
+
+    backend: str
+    workers: int | None
+    memory_bytes: int | None
+    host_memory_bytes: int | None
+    wait_seconds: float
+
+
+class Crew:
+    def __init__(self, client: Client, wishes: Wishes, dedicated: bool) -> None:
+        """Workers that are `dedicated` to this engine may use all the cores of their host."""
+        self.client, self.wishes, self._dedicated = client, wishes, dedicated
+        self.backend = wishes.backend
+        self.engine = secrets.token_hex(8)
+        self.lender = Lender()
+        self._lock = threading.RLock()
+        self._surveys: dict[str, Survey | BaseException] = {}
+        self._members: dict[str, Profile] = {}
+        self._problem = "no worker has joined it"
+        self._refreshed = 0.0
+
+    def assemble(self) -> None:
+        """Wait for the workers that were asked for, and start the back end on them."""
+        wanted, deadline = self.wishes.workers or 1, time.monotonic() + self.wishes.wait_seconds
+        while len(threads := self._threads()) < wanted:
+            if time.monotonic() > deadline:
+                raise BackendUnavailable(
+                    f"the cluster has {format_count(len(threads), 'worker')} after "
+                    f"{self.wishes.wait_seconds:g} s, but {wanted} are needed; start more, or "
+                    "raise wait_seconds"
+                )
+            time.sleep(0.1)
+        if not self.members(fresh=True):
+            raise BackendUnavailable(f"the cluster has no usable worker: {self._problem}")
+
+    def members(self, fresh: bool = False) -> dict[str, Profile]:
+        """The usable workers by address. Any that have joined since the last look are set up."""
+        with self._lock:
+            if fresh or time.monotonic() - self._refreshed > _FRESH_SECONDS:
+                threads = self._threads()
+                self._surveys = {a: s for a, s in self._surveys.items() if a in threads}
+                self._members = {a: p for a, p in self._members.items() if a in threads}
+                if new := [address for address in threads if address not in self._surveys]:
+                    self._surveys |= self._run(station.survey, new, self.wishes.wait_seconds)
+                self._recruit(threads)
+                self._refreshed = time.monotonic()
+            return dict(self._members)
+
+    def hardware(self) -> Hardware:
+        """What every member can do, at their median rates."""
+        if not self.members():
+            self.assemble()
+        profiles = list(self.members().values())
+        sharing = Counter(profile.device.identity for profile in profiles)
+        share = _DEFAULT_MEMORY_SHARE[self.backend]
+        usable = min(
+            min(share * p.device.total_bytes, 0.9 * p.device.free_bytes)
+            / sharing[p.device.identity]
+            for p in profiles
+        )
+        limit = self.wishes.memory_bytes
+        if limit is not None:  # a limit may exceed the default share, but not the device
+            usable = min(
+                limit, *(0.95 * p.device.free_bytes / sharing[p.device.identity] for p in profiles)
+            )
+        if usable < 1:
+            raise DoesNotFit(f"a worker has {format_bytes(usable)} of memory free; free some")
+        rates = zip(*(astuple(profile.rates) for profile in profiles), strict=True)
+        return Hardware(
+            backend=self.backend,
+            device=profiles[0].device.name,
+            workers=len(profiles),
+            memory_bytes=int(usable),
+            abilities=functools.reduce(operator.and_, (profile.abilities for profile in profiles)),
+            rates=Rates(*map(statistics.median, rates)),
+        )
+
+    def cancel(self, job: str, workers: Collection[str]) -> None:
+        """Returns once no worker that answers is working on the job."""
+        with contextlib.suppress(BackendUnavailable):
+            self._run(station.cancel_job, workers, _STOP_SECONDS, self.engine, job)
+
+    def close(self) -> None:
+        if not self._dedicated:
+            with contextlib.suppress(BackendUnavailable):
+                self._run(station.close_station, self._members, _STOP_SECONDS, self.engine)
+        self.lender.close()
+
+    def call(self, coroutine: Coroutine[Any, Any, T], seconds: float = _SCHEDULER_SECONDS) -> T:
+        """Run a coroutine on the client's event loop."""
+        try:
+            if self.client.status != "running":
+                coroutine.close()
+                raise ConnectionError(f"its client is {self.client.status}")
+            loop = self.client.loop.asyncio_loop  # type: ignore[union-attr]
+            return asyncio.run_coroutine_threadsafe(coroutine, loop).result(seconds)
+        except (OSError, RuntimeError) as error:
+            raise BackendUnavailable(
+                f"the Dask scheduler does not answer ({type(error).__name__}: {error}); "
+                "check that it runs, and start a new engine"
+            ) from None
+
+    def _threads(self) -> dict[str, int]:
+        async def ask() -> dict[str, int]:
+            return dict(await self.client.nthreads())
+
+        return self.call(ask())
+
+    def _run(
+        self,
+        function: Callable[..., Any],
+        workers: Collection[str],
+        seconds: float,
+        *arguments: Any,
+    ) -> dict[str, Any]:
+        """Each worker's result, or its error."""
+
+        async def on(worker: str) -> Any:
+            reply = self.client.run(function, *arguments, workers=[worker], on_error="return")
+            return (await asyncio.wait_for(reply, seconds))[worker]
+
+        async def on_all() -> list[Any]:
+            return await asyncio.gather(*map(on, workers), return_exceptions=True)
+
+        return dict(zip(workers, self.call(on_all(), seconds + _SCHEDULER_SECONDS), strict=True))
+
+    def _recruit(self, threads: dict[str, int]) -> None:
+        surveys = {a: s for a, s in sorted(self._surveys.items()) if isinstance(s, Survey)}
+        if self.backend == "auto" and surveys:
+            self._choose_backend(list(surveys.values()))
+        for address, found in self._surveys.items():
+            if problem := self._unfit(found):
+                self._problem = f"{address}: {problem}"
+        fit = [address for address, found in surveys.items() if not self._unfit(found)]
+        room = (self.wishes.workers or len(fit)) - len(self._members)
+        new = [address for address in fit if address not in self._members][: max(0, room)]
+        if not new:
+            return
+        neighbours = Counter(surveys[address].host for address in fit)
+        if self._dedicated:  # some may be restarting
+            neighbours = Counter(dict.fromkeys(neighbours, self.wishes.workers or 1))
+        settings = {}
+        for address in new:
+            found = surveys[address]
+            cores = max(1, found.cores // neighbours[found.host])
+            if self.backend == "cpu" and not self._dedicated:
+                cores = min(cores, threads[address])
+            settings[address] = Settings(
+                self.engine, self.backend, self.lender.address, cores, self.wishes.host_memory_bytes
+            )
+        opened = self._run(station.open_station, new, self.wishes.wait_seconds, settings)
+        for address, profile in opened.items():
+            if isinstance(profile, Profile):
+                self._members[address] = profile
+            else:
+                self._surveys[address] = profile
+                self._problem = f"{address}: {self._unfit(profile)}"
+                warnings.warn(f"not using the worker {self._problem}", stacklevel=2)
+
+    def _choose_backend(self, surveys: list[Survey]) -> None:
+        self.backend = "cuda" if any(found.gpu_problem is None for found in surveys) else "cpu"
+        for found in surveys:
+            if found.has_gpu and found.gpu_problem:
+                warnings.warn(
+                    f"not using the GPU of {found.host}: {found.gpu_problem}", stacklevel=2
+                )
+
+    def _unfit(self, found: Survey | BaseException) -> str | None:
+        if isinstance(found, ImportError):
+            return f"{found}; install distgemm {VERSION} for the workers too"
+        if isinstance(found, BaseException):
+            return f"{type(found).__name__}: {found}"
+        if found.version != VERSION:
+            return f"it has distgemm {found.version}; install {VERSION}, as the client has"
+        return found.gpu_problem if self.backend == "cuda" else None

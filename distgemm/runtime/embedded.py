@@ -1,0 +1,87 @@
+"""Starting and stopping the embedded cluster."""
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+import psutil
+from dask.system import cpu_count
+
+from distgemm.errors import BackendUnavailable
+
+_STOP_SECONDS = 10
+_LOG_TAIL_BYTES = 3000
+
+
+def default_cpu_workers() -> int:
+    """About four cores each: enough for BLAS to run well, while another worker reads or writes."""
+    cores = cpu_count()
+    return int(min(cores, max(2, cores // 4), 16))
+
+
+class EmbeddedCluster:
+    """A scheduler and one worker for each entry of `gpus`, on loopback, in other processes."""
+
+    def __init__(self, backend: str, gpus: Sequence[str | None], wait_seconds: float) -> None:
+        self._owner = os.getpid()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        listen, reply = os.pipe()
+        settings = {"backend": backend, "gpus": list(gpus), "parent": self._owner, "reply": reply}
+        paths = (os.path.abspath(path) for path in sys.path if path)
+        package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        with open(listen, "rb") as replies:
+            try:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "distgemm.runtime.host", json.dumps(settings)],
+                    stdin=subprocess.PIPE,
+                    stdout=self._log,
+                    stderr=self._log,
+                    env={**os.environ, "PYTHONPATH": os.pathsep.join([*paths, package])},
+                    pass_fds=[reply],
+                    start_new_session=True,  # Ctrl-C is for the client to handle
+                )
+            finally:
+                os.close(reply)
+            try:
+                waiting = select.poll()
+                waiting.register(replies)
+                answered = waiting.poll(wait_seconds * 1000)
+                self.address = replies.readline().decode().strip() if answered else ""
+                if not self.address:
+                    how = "failed to start" if answered else f"did not start in {wait_seconds:g} s"
+                    raise BackendUnavailable(
+                        f"the embedded {backend} cluster {how}. Its log ends:\n{self._log_tail()}"
+                    )
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        """Returns once the workers are gone, and their memory with them."""
+        if os.getpid() != self._owner or self._log.closed:
+            return
+        family = []
+        with contextlib.suppress(psutil.Error):
+            family = psutil.Process(self._process.pid).children(recursive=True)
+        try:
+            self._process.communicate(b"\n", _STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+                while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.005)
+        self._log.close()
+
+    def _log_tail(self) -> str:
+        start = max(0, os.fstat(self._log.fileno()).st_size - _LOG_TAIL_BYTES)
+        return os.pread(self._log.fileno(), _LOG_TAIL_BYTES, start).decode(errors="replace")

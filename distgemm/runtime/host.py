@@ -1,0 +1,109 @@
+"""The program that hosts an embedded cluster: a scheduler, and a nanny for each worker.
+
+It is a process of its own because Dask's launchers change the environment of the process that
+calls them, and run its main module again in every worker. It prints the scheduler's address, and
+ends when its standard input closes or its parent dies.
+"""
+
+import asyncio
+import importlib.util
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from typing import Any
+
+import dask
+from distributed import Nanny, Scheduler, SchedulerPlugin
+
+from distgemm.runtime.latency import send_at_once
+
+_LOOPBACK = "127.0.0.1"
+_ANY_PORT = f"{_LOOPBACK}:0"
+_WORKER_OPTIONS: dict[str, Any] = {
+    "host": _LOOPBACK,
+    "dashboard": False,
+    "dashboard_address": _ANY_PORT,
+    "nthreads": 2,  # one task queues its steps while the one before it finishes
+    # Dask would count mapped operands against a limit. The planner bounds memory instead.
+    "memory_limit": 0,
+    "preload": ["distgemm.runtime.latency"],
+}
+_CONFIG = {
+    "distributed.worker.profile.enabled": False,  # its sampling thread competes for the GIL
+    "distributed.scheduler.work-stealing": False,  # the driver places the tasks
+    "distributed.scheduler.idle-timeout": None,
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+}
+
+
+class _PromptScheduler(SchedulerPlugin):
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        send_at_once(scheduler.stream_comms[worker])
+
+    def update_graph(self, scheduler: Scheduler, *, client: str, **_: Any) -> None:
+        if client in scheduler.client_comms:
+            send_at_once(scheduler.client_comms[client])
+
+
+def _worker(scheduler: str, backend: str, gpu: str | None, number: int) -> Any:
+    """A worker that sees `gpu` alone from its first instruction on."""
+    options = {**_WORKER_OPTIONS, "name": f"{backend}-{number}"}
+    if backend == "cpu":
+        return Nanny(scheduler, env={} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}, **options)
+    from dask_cuda import CUDAWorker
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu)  # dask-cuda starts a worker for each entry
+    return CUDAWorker(scheduler, **options)
+
+
+def _end_with_parent(parent: int, directory: str) -> None:
+    # A forked child of the parent can keep the pipe open, so the parent is watched as well.
+    while os.getppid() == parent and not select.select([sys.stdin], [], [], 0.5)[0]:
+        pass
+    _end(directory)
+
+
+def _end(directory: str) -> None:
+    """End this program and its workers, which hold nothing worth saving."""
+    sys.stderr.flush()
+    shutil.rmtree(directory, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)  # a group that this process leads, or an error
+
+
+async def _serve(backend: str, gpus: list[str | None], reply: int) -> None:
+    scheduler = await Scheduler(
+        host=_LOOPBACK,
+        port=0,
+        protocol="tcp",
+        dashboard=importlib.util.find_spec("bokeh") is not None,
+        dashboard_address=_ANY_PORT,
+        plugins=[_PromptScheduler()],
+    )
+    workers = [_worker(scheduler.address, backend, gpu, i) for i, gpu in enumerate(gpus)]
+    await asyncio.gather(*workers)
+    os.write(reply, f"{scheduler.address}\n".encode())
+    await scheduler.finished()
+
+
+def main() -> None:
+    settings = json.loads(sys.argv[1])
+    directory = tempfile.mkdtemp(prefix="distgemm-", dir=dask.config.get("temporary-directory"))
+    watch = (settings.pop("parent"), directory)
+    threading.Thread(target=_end_with_parent, args=watch, daemon=True).start()
+    try:
+        with dask.config.set({**_CONFIG, "temporary-directory": directory}):
+            asyncio.new_event_loop().run_until_complete(_serve(**settings))
+    except Exception:
+        traceback.print_exc()
+    finally:
+        _end(directory)
+
+
+if __name__ == "__main__":
+    main()

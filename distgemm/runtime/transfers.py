@@ -1,0 +1,122 @@
+"""Moving boxes between operands and the device.
+
+Page-locked shared memory is copied directly. Everything else is cut into chunks, which a pool of
+threads passes through a reused arena of page-locked staging buffers, one for each thread.
+"""
+
+import concurrent.futures
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from distgemm.backends.base import Array, Backend, Mark
+from distgemm.dtypes import HostArray
+from distgemm.errors import JobCancelled
+from distgemm.geometry import Box, index, is_transposed, layout, shifted, split
+from distgemm.storage.base import Access
+from distgemm.storage.segments import Segment
+from distgemm.units import KiB, MiB
+
+# Two directions, and a reader that converts a chunk needs as much again beside its buffer.
+_BUFFERS_PER_THREAD = 4
+_BUFFER_BYTES = (64 * KiB, 8 * MiB)
+LEAST_HOST_BYTES = _BUFFERS_PER_THREAD * _BUFFER_BYTES[0]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A copy under way: by threads, or by the device alone until `mark`."""
+
+    chunks: Sequence[Future[None]] = ()
+    mark: Mark | None = None
+
+    def join(self) -> Mark | None:
+        """Wait for the threads. What is left ends at the returned mark."""
+        for chunk in self.chunks:
+            chunk.result()
+        return self.mark
+
+    def wait(self) -> None:
+        if mark := self.join():
+            mark.wait()
+
+    def settle(self) -> None:
+        """Wait until no thread works on it, whether or not it failed."""
+        concurrent.futures.wait(self.chunks)
+
+
+def size_staging(threads: int, host_bytes: int | None) -> tuple[int, int]:
+    """The threads in each direction, and the bytes of each one's buffer."""
+    if host_bytes is None:
+        return threads, _BUFFER_BYTES[1]
+    threads = max(1, min(threads, host_bytes // (_BUFFERS_PER_THREAD * MiB)))
+    return threads, min(_BUFFER_BYTES[1], host_bytes // (_BUFFERS_PER_THREAD * threads))
+
+
+class Channel:
+    """The copies of one direction."""
+
+    def __init__(self, backend: Backend, upload: bool, threads: int, buffer_bytes: int) -> None:
+        self._backend, self._upload, self._buffer_bytes = backend, upload, buffer_bytes
+        # A direct copy may wait on the device for its slot, and must not hold chunks up meanwhile.
+        self._direct, self._staged = backend.stream(), backend.stream()
+        self._pool = ThreadPoolExecutor(
+            threads, "distgemm-upload" if upload else "distgemm-download"
+        )
+        self._idle: queue.LifoQueue[Segment] = queue.LifoQueue()
+        self._unlocks: list[Callable[[], None] | None] = []
+        for _ in range(threads):
+            buffer = Segment.create(buffer_bytes)
+            self._unlocks.append(backend.lock(buffer.as_bytes()))
+            self._idle.put(buffer)
+
+    def start(
+        self, access: Access, box: Box, array: Array, after: Mark | None, stop: threading.Event
+    ) -> Transfer:
+        """Copy between `box` of an operand and `array`, once the device has reached `after`."""
+        window = access.window(box)
+        if window is not None and self._backend.copies_directly(window, array):
+            if after is not None:
+                self._direct.after(after)
+            self._direct.copy(*((array, window) if self._upload else (window, array)))
+            return Transfer(mark=self._direct.mark())
+
+        transposed = is_transposed(array.shape, array.strides)
+
+        def move(part: Box) -> None:
+            if stop.is_set():
+                raise JobCancelled("the job has stopped")
+            chunk = array[index(part)]
+            with self._staging(chunk, transposed) as staged:
+                if self._upload:
+                    access.read(shifted(part, box), staged)
+                    self._copy(chunk, staged, after)
+                else:
+                    self._copy(staged, chunk, after)
+                    access.write(shifted(part, box), staged)
+
+        parts = split(array.shape, self._buffer_bytes // array.dtype.itemsize, transposed)
+        return Transfer([self._pool.submit(move, part) for part in parts])
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        for unlock in filter(None, self._unlocks):
+            unlock()
+
+    def _copy(self, target: Array, source: Array, after: Mark | None) -> None:
+        if after is not None:
+            after.wait()
+        self._staged.copy(target, source)
+        self._staged.mark().wait()
+
+    @contextlib.contextmanager
+    def _staging(self, like: Array, transposed: bool) -> Iterator[HostArray]:
+        buffer = self._idle.get()
+        try:
+            strides = layout(like.shape, like.dtype.itemsize, transposed)
+            yield buffer.array(like.shape, like.dtype, strides=strides)
+        finally:
+            self._idle.put(buffer)

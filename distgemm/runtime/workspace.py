@@ -1,0 +1,91 @@
+"""One job's memory on one device, divided into the slots that its cuts ask for."""
+
+import threading
+from collections import OrderedDict, deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from distgemm.backends.base import Array, Backend, Calculator, Mark
+from distgemm.geometry import Box
+from distgemm.kernels.table import make_kernel
+from distgemm.planning.cuts import Cuts, aligned
+from distgemm.runtime.transfers import Transfer
+from distgemm.storage.base import Store
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A job, as every one of its tasks describes it to a worker."""
+
+    job: str
+    cuts: Cuts
+    sources: tuple[Store, ...]
+    sink: Store
+    memory_bytes: int  # the limit, which reused memory must keep too
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A step that the device has been given."""
+
+    start: Mark
+    end: Mark
+    download: Transfer
+
+
+@dataclass(eq=False)
+class Panel:
+    """A box of an input, in a slot."""
+
+    buffer: Array
+    spare: Array
+    array: Array = None
+    upload: Transfer = field(default_factory=Transfer)
+    prepared: Array = None
+    last_use: Future[Launched] | None = None
+
+
+@dataclass(eq=False)
+class OutputSlot:
+    buffer: Array
+    download: Transfer = field(default_factory=Transfer)
+
+
+class Workspace:
+    def __init__(
+        self, assignment: Assignment, memory: Array, backend: Backend, calculator: Calculator
+    ) -> None:
+        self.job, cuts, used = assignment.job, assignment.cuts, 0
+        self.stop = threading.Event()
+        self.error: BaseException | None = None
+
+        def take(size: int) -> Array:
+            nonlocal used
+            start, used = used, used + aligned(size)
+            assert used <= memory.size, "the plan's workspace is too small"
+            return memory[start : start + size]
+
+        sizes = cuts.footprint
+        self.library = take(cuts.library_bytes)
+        # By input, the panels by box, least recently used first. Empty slots go by a number.
+        self.panels: list[OrderedDict[Box | int, Panel]] = [
+            OrderedDict((number, Panel(take(raw), take(spare))) for number in range(slots))
+            for slots, raw, spare in zip(
+                cuts.panel_slots, sizes.panels, sizes.prepared, strict=True
+            )
+        ]
+        self.outputs = deque(OutputSlot(take(sizes.output)) for _ in range(cuts.output_slots))
+        scratch = [take(size) for size in sizes.scratch]
+        self.kernel = make_kernel(
+            cuts.grid.op, cuts.grid.step, cuts.abilities, backend, calculator, scratch
+        )
+
+    def fail(self, error: BaseException) -> BaseException:
+        """Stop every task that uses these slots. Returns the first error, which is the cause."""
+        self.error = self.error or error
+        self.stop.set()
+        return self.error
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error

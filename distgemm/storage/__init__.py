@@ -1,0 +1,1 @@
+"""Where operands live, and how workers reach them."""

@@ -1,0 +1,160 @@
+"""Strided arrays in files, which workers read and write by themselves.
+
+They use pread and pwrite rather than a mapping: mapped pages would count against a worker's
+memory, and a full disk or a shortened file would kill it instead of raising an error.
+"""
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from distgemm import dtypes
+from distgemm.dtypes import DType, HostArray
+from distgemm.errors import JobFailed
+from distgemm.geometry import Box, Shape, coalesce, is_transposed, span_bytes
+from distgemm.storage import libc
+from distgemm.storage.borrower import Borrower
+from distgemm.units import KiB
+
+# Reading through a gap this short costs less than another system call.
+_LONGEST_GAP_BYTES = 16 * KiB
+_SIEVE_BYTES = 512 * KiB
+
+
+@dataclass(frozen=True)
+class FileStore:
+    path: str
+    shape: Shape
+    dtype: DType  # in the file's byte order
+    offset: int
+    strides: Shape  # not negative
+    # The file must keep these for as long as a job uses it.
+    inode: int
+    size: int
+    modified_ns: int | None = None
+    writable: bool = False
+
+    @property
+    def transposed(self) -> bool:
+        return is_transposed(self.shape, self.strides)
+
+    def open(self, borrower: Borrower | None = None) -> "FileAccess":
+        return FileAccess(self)
+
+
+class FileAccess:
+    def __init__(self, store: FileStore) -> None:
+        self._store = store
+        try:
+            self._descriptor = os.open(store.path, os.O_WRONLY if store.writable else os.O_RDONLY)
+        except OSError as error:
+            raise JobFailed(
+                f"{store.path} cannot be opened on {socket.gethostname()}: {error.strerror}; "
+                "every worker must see the file under this path"
+            ) from None
+        if not self._unchanged():
+            self.close()
+
+    def window(self, box: Box) -> None:
+        return None
+
+    def read(self, box: Box, target: HostArray) -> None:
+        start, strides, target = self._locate(box, target)
+        direct = target.flags.c_contiguous and target.dtype == self._store.dtype
+        packed = target if direct else np.empty(target.shape, self._store.dtype)
+        outer, run = _runs(packed, strides)
+        if outer and 0 <= outer[-1][1] - run <= _LONGEST_GAP_BYTES and 2 * run < _SIEVE_BYTES:
+            self._read_through_gaps(start, outer, _bytes_of(packed).reshape(-1, outer[-1][0], run))
+        else:
+            for position, piece in _pieces(start, outer, run, packed):
+                self._read_exactly(position, piece)
+        if not direct:
+            dtypes.copy_elements(target, packed)
+
+    def write(self, box: Box, source: HostArray) -> None:
+        start, strides, source = self._locate(box, source)
+        packed = source.astype(self._store.dtype, order="C", copy=False)
+        try:
+            for position, piece in _pieces(start, *_runs(packed, strides), packed):
+                while piece:
+                    done = os.pwrite(self._descriptor, piece, position)
+                    position, piece = position + done, piece[done:]
+        except OSError as error:
+            raise JobFailed(f"{self._store.path} cannot be written: {error.strerror}") from None
+
+    def close(self) -> None:
+        try:
+            if not self._unchanged():
+                raise JobFailed(
+                    f"{self._store.path} on {socket.gethostname()} is not the file that the job "
+                    "began with; leave it unchanged, and the same on every host, until the job ends"
+                )
+            if self._store.writable:
+                libc.start_writeback(self._descriptor)
+        finally:
+            os.close(self._descriptor)
+
+    def _unchanged(self) -> bool:
+        store, status = self._store, os.fstat(self._descriptor)
+        same_file = (status.st_ino, status.st_size) == (store.inode, store.size)
+        return same_file and store.modified_ns in (None, status.st_mtime_ns)
+
+    def _locate(self, box: Box, array: HostArray) -> tuple[int, Shape, HostArray]:
+        """Where `box` starts, then its strides and `array` with the axes in the file's order."""
+        strides = self._store.strides
+        start = self._store.offset + sum(r.start * s for r, s in zip(box, strides, strict=True))
+        order = sorted(range(len(box)), key=lambda axis: -strides[axis])
+        return start, tuple(strides[axis] for axis in order), array.transpose(order)
+
+    def _read_through_gaps(
+        self, start: int, outer: Sequence[tuple[int, int]], groups: HostArray
+    ) -> None:
+        """Fill `groups`, of shape (group, run, byte), reading many runs in each call."""
+        (count, pitch), run = outer[-1], groups.shape[-1]
+        most = min(count, max(1, _SIEVE_BYTES // pitch))
+        sieve = np.empty((most, pitch), np.uint8)
+        for position, group in zip(_positions(start, outer[:-1]), groups, strict=True):
+            for first in range(0, count, most):
+                rows = group[first : first + most]
+                span = span_bytes((len(rows),), (pitch,), run)
+                self._read_exactly(position + first * pitch, sieve.reshape(-1).data[:span])
+                rows[...] = sieve[: len(rows), :run]
+
+    def _read_exactly(self, position: int, piece: memoryview) -> None:
+        while piece:
+            done = os.preadv(self._descriptor, [piece], position)
+            if not done:
+                raise JobFailed(f"{self._store.path} was shortened while the job was reading it")
+            position, piece = position + done, piece[done:]
+
+
+def _runs(packed: HostArray, strides: Shape) -> tuple[list[tuple[int, int]], int]:
+    """The (length, stride) axes over contiguous runs of the file, and the bytes in a run."""
+    axes = [(length, stride) for length, (stride,) in coalesce(packed.shape, strides)]
+    if axes and axes[-1][1] == packed.itemsize:
+        return axes[:-1], axes[-1][0] * packed.itemsize
+    return axes, packed.itemsize
+
+
+def _positions(start: int, axes: Sequence[tuple[int, int]]) -> Iterator[int]:
+    if not axes:
+        yield start
+        return
+    length, stride = axes[-1]
+    for outer in _positions(start, axes[:-1]):
+        yield from range(outer, outer + length * stride, stride)
+
+
+def _pieces(
+    start: int, outer: Sequence[tuple[int, int]], run: int, packed: HostArray
+) -> Iterator[tuple[int, memoryview]]:
+    data = _bytes_of(packed).data
+    for number, position in enumerate(_positions(start, outer)):
+        yield position, data[number * run : (number + 1) * run]
+
+
+def _bytes_of(packed: HostArray) -> HostArray:
+    return packed.reshape(-1).view(np.uint8)

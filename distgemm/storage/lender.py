@@ -1,0 +1,131 @@
+"""The client's end: it lends its arrays to the workers of its host for the length of a job.
+
+A worker shares a page-locked staging buffer and asks for a box to be copied into it or out of it.
+Since only the client touches the client's memory, a stray task cannot write there once the loan
+has ended.
+"""
+
+import contextlib
+import itertools
+import secrets
+import socket
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from distgemm import dtypes
+from distgemm.dtypes import HostArray
+from distgemm.geometry import index
+from distgemm.storage import wire
+from distgemm.storage.segments import Segment, owner_of
+
+
+class Lender:
+    def __init__(self) -> None:
+        self.address = f"\0distgemm-{secrets.token_hex(16)}"
+        self._listener = wire.new_socket()
+        self._listener.bind(self.address)
+        self._listener.listen(socket.SOMAXCONN)
+        self._changed = threading.Condition()
+        self._numbers = itertools.count()
+        self._loans: dict[int, tuple[HostArray, bool]] = {}
+        self._copying: Counter[int] = Counter()
+        self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        threading.Thread(target=self._accept, name="distgemm-lender", daemon=True).start()
+
+    @contextlib.contextmanager
+    def lend(self, array: HostArray, writable: bool) -> Iterator[int]:
+        """Yields the loan's number. On exit no copy of it is running, and none will start."""
+        with self._changed:
+            number = next(self._numbers)
+            self._loans[number] = (array, writable)
+        try:
+            yield number
+        finally:
+            with self._changed:
+                del self._loans[number]
+                self._changed.wait_for(lambda: not self._copying[number])
+                del self._copying[number]
+
+    def close(self) -> None:
+        wire.hang_up(self._listener)
+        with self._changed:
+            for connection in list(self._connections):
+                wire.hang_up(connection)
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:
+                if self._listener.fileno() < 0:
+                    return
+                threading.Event().wait(0.1)  # out of descriptors for now
+                continue
+            if not wire.is_same_user(connection):
+                connection.close()
+                continue
+            connection.settimeout(None)
+            with self._changed:
+                self._connections.add(connection)
+            threading.Thread(
+                target=self._serve, args=(connection,), name="distgemm-copy", daemon=True
+            ).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        staging: Segment | None = None
+        with contextlib.suppress(OSError), connection:
+            while True:
+                (verb, *arguments), descriptor = wire.receive(connection)
+                try:
+                    if descriptor is not None:
+                        staging = Segment.attach(descriptor)
+                    if verb == "map":
+                        self._hand_over(connection, *arguments)
+                        continue
+                    if verb != "hello":
+                        self._copy(staging, verb, *arguments)
+                except Exception as error:
+                    wire.send(connection, [f"{type(error).__name__}: {error}"[:1000]])
+                else:
+                    wire.send(connection, [None])
+
+    def _hand_over(self, connection: socket.socket, number: int) -> None:
+        """Send the segment behind a loan, and hang up when its last array is gone."""
+        with self._borrowed(number) as (array, _):
+            segment = owner_of(array)
+            assert isinstance(segment, Segment)
+            weakref.finalize(segment, wire.hang_up, connection).atexit = False
+            wire.send(connection, [None], segment.descriptor)
+
+    def _copy(
+        self, staging: Segment | None, verb: str, number: int, box: Any, strides: Any
+    ) -> None:
+        if staging is None:
+            raise OSError("the staging buffer did not arrive; raise the limit on open files")
+        with self._borrowed(number) as (array, writable):
+            part = array[index(tuple(range(*bounds) for bounds in box))]
+            native = dtypes.supported("the array", part.dtype)
+            buffer = staging.array(part.shape, native, strides=tuple(strides))
+            if verb == "read":
+                dtypes.copy_elements(buffer, part)
+            elif writable:
+                dtypes.copy_elements(part, buffer)
+            else:
+                raise PermissionError("an input cannot be written")
+
+    @contextlib.contextmanager
+    def _borrowed(self, number: int) -> Iterator[tuple[HostArray, bool]]:
+        with self._changed:
+            if number not in self._loans:
+                raise LookupError("the job is over")
+            loan = self._loans[number]
+            self._copying[number] += 1
+        try:
+            yield loan
+        finally:
+            with self._changed:
+                self._copying[number] -= 1
+                self._changed.notify_all()

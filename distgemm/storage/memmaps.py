@@ -1,0 +1,66 @@
+"""Finding the file behind a memory-mapped array.
+
+The kernel's own list of mappings is asked, because `numpy.memmap` reports the offset of a view
+wrongly, and does not notice when its file has been replaced.
+"""
+
+import mmap
+import os
+from dataclasses import dataclass
+
+from distgemm.dtypes import HostArray
+from distgemm.geometry import overlaps_itself
+from distgemm.storage.files import FileStore
+from distgemm.storage.segments import Segment, owner_of
+
+
+@dataclass(frozen=True)
+class FileMapping:
+    owner: mmap.mmap
+    path: str
+    inode: int
+    offset: int  # in the file, of the array's first element
+    shared: bool  # False if changes stay in this process
+
+
+def find_mapping(array: HostArray) -> FileMapping | None:
+    owner = owner_of(array)
+    if not isinstance(owner, mmap.mmap) or isinstance(owner, Segment) or not array.size:
+        return None
+    address = array.ctypes.data
+    with open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            span, mode, offset, _, inode, *path = line.rstrip(b"\n").split(maxsplit=5)
+            start, end = (int(bound, 16) for bound in span.split(b"-"))
+            if start <= address < end and path and int(inode):
+                at = int(offset, 16) + address - start
+                return FileMapping(owner, os.fsdecode(path[0]), int(inode), at, b"s" in mode)
+    return None
+
+
+def as_file(array: HostArray, mapping: FileMapping) -> FileStore | None:
+    """The array's place in its file, if workers can use the file in its stead, and quickly."""
+    strides = [s for n, s in zip(array.shape, array.strides, strict=True) if n > 1]
+    plain = not strides or (min(strides) > 0 and array.itemsize in strides[-2:])
+    if (
+        not mapping.shared
+        or not plain
+        or overlaps_itself(array.shape, array.strides, array.itemsize)
+    ):
+        return None
+    try:
+        status = os.stat(mapping.path)
+    except OSError:
+        return None
+    if status.st_ino != mapping.inode or not os.access(mapping.path, os.R_OK):
+        return None
+    forward = tuple(map(abs, array.strides))
+    return FileStore(
+        mapping.path,
+        array.shape,
+        array.dtype,
+        mapping.offset,
+        forward,
+        status.st_ino,
+        status.st_size,
+    )

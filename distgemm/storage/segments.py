@@ -1,0 +1,59 @@
+"""Shared memory without a name: private to those who are handed it, and gone when they are."""
+
+import contextlib
+import mmap
+import os
+import secrets
+import weakref
+from typing import Self
+
+import numpy as np
+
+from distgemm.dtypes import DType, HostArray
+from distgemm.geometry import Shape
+
+
+class Segment(mmap.mmap):
+    descriptor: int
+    token: str
+
+    @classmethod
+    def create(cls, size: int) -> Self:
+        descriptor = os.memfd_create("distgemm")
+        os.ftruncate(descriptor, size)
+        return cls.attach(descriptor)
+
+    @classmethod
+    def attach(cls, descriptor: int) -> Self:
+        """Map the whole of a segment, and take over its descriptor."""
+        try:
+            segment = cls(descriptor, 0)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        segment.descriptor, segment.token = descriptor, secrets.token_hex(8)
+        weakref.finalize(segment, os.close, descriptor)
+        with contextlib.suppress(OSError):  # the kernel may lack huge pages
+            segment.madvise(mmap.MADV_HUGEPAGE)
+        return segment
+
+    def array(
+        self, shape: Shape, dtype: DType, offset: int = 0, strides: Shape | None = None
+    ) -> HostArray:
+        return np.ndarray(shape, dtype, self, offset, strides)
+
+    def as_bytes(self) -> HostArray:
+        return self.array((len(self),), np.dtype(np.uint8))
+
+    def offset_of(self, array: HostArray) -> int:
+        return int(array.ctypes.data - self.as_bytes().ctypes.data)
+
+
+def owner_of(array: HostArray) -> object:
+    """The object that holds the memory of which `array` is a view."""
+    owner: object = array
+    while True:
+        below = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+        if below is None:
+            return owner
+        owner = below

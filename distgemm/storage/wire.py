@@ -1,0 +1,52 @@
+"""Messages between a client and the workers of its host, over a Unix socket.
+
+The socket has an abstract name, so it leaves nothing behind. Each end talks only to processes of
+its own user, and nothing that arrives is unpickled.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+from typing import Any
+
+import msgpack
+
+_LONGEST_MESSAGE_BYTES = 1 << 14
+
+
+def new_socket() -> socket.socket:
+    made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    made.settimeout(None)  # whatever default the application has set
+    return made
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+def send(connection: socket.socket, message: list[Any], descriptor: int | None = None) -> None:
+    if descriptor is None:
+        connection.send(msgpack.packb(message))
+    else:
+        socket.send_fds(connection, [msgpack.packb(message)], [descriptor])
+
+
+def receive(connection: socket.socket) -> tuple[list[Any], int | None]:
+    data, descriptors, _, _ = socket.recv_fds(connection, _LONGEST_MESSAGE_BYTES, 1)
+    if not data:
+        raise ConnectionError("the other end has closed the connection")
+    return msgpack.unpackb(data), descriptors[0] if descriptors else None
+
+
+def hang_up(connection: socket.socket) -> None:
+    """End a connection for every thread and forked process that holds it."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
+
+
+def wait_for_end(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError), connection:
+        connection.recv(1)

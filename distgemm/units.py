@@ -1,0 +1,73 @@
+"""Sizes, times and shapes as people write and read them."""
+
+import math
+import numbers
+import re
+from collections.abc import Sequence
+
+from distgemm.errors import InvalidInput
+
+KiB = 1 << 10
+MiB = 1 << 20
+GiB = 1 << 30
+
+_SIZE = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_bytes(name: str, value: object) -> int:
+    """Read the setting `name`, a positive count of bytes or a text such as "4GiB"."""
+    size = 0.0
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        number, prefix, binary = match.groups()
+        power = " kmgt".index(prefix.lower()) if prefix else 0
+        size = float(number) * (1024 if binary else 1000) ** power
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        size = float(value)
+    if not 1 <= size < math.inf:
+        raise InvalidInput(
+            f"{name} is {value!r}; give a positive number of bytes or a size such as '4GiB'"
+        )
+    return int(size)
+
+
+def parse_count(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
+    """Read the setting `name`, a whole number from `least` to `most`."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if whole and least <= (count := int(value)) <= most:  # type: ignore[call-overload]
+        return int(count)
+    needed = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+    raise InvalidInput(f"{name} is {value!r}; give a whole number {needed}")
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} PiB"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.1f} ms"
+    if seconds < 120:
+        return f"{seconds:.2f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def format_rate(flops: float, seconds: float) -> str:
+    rate = flops / seconds if seconds else 0.0
+    return f"{rate / 1e12:.1f} TFLOP/s" if rate >= 1e12 else f"{rate / 1e9:.1f} GFLOP/s"
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def format_count(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a user's text cannot steer a terminal or log."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

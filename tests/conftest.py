@@ -1,0 +1,56 @@
+"""The suite runs on CUDA workers where they can start, and on CPU workers otherwise.
+
+DISTGEMM_TEST_BACKEND forces one. DISTGEMM_TEST_WORKERS is the number of workers, by default 2.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import distgemm as dg
+from tests.support import BACKEND, WORKERS
+
+
+def pytest_report_header():
+    return f"distgemm: {WORKERS} {BACKEND} worker(s)"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and BACKEND != "cuda":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def engine():
+    with dg.Engine(backend=BACKEND, workers=WORKERS) as engine:
+        yield engine
+
+
+@pytest.fixture
+def limited(engine):
+    """Makes further engines on the same workers, with other limits."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **limits: stack.enter_context(dg.Engine(engine.client, BACKEND, **limits))
+
+
+@pytest.fixture(params=["workers", "in-process"])
+def api(request):
+    """Both ways to the operations: an engine, and the functions, which compute small problems."""
+    return request.getfixturevalue("engine") if request.param == "workers" else dg
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def test_data():
+    if "DISTGEMM_TEST_DATA" not in os.environ or not os.path.isdir(
+        os.environ["DISTGEMM_TEST_DATA"]
+    ):
+        pytest.skip("DISTGEMM_TEST_DATA does not name a folder")
+    return Path(os.environ["DISTGEMM_TEST_DATA"])

@@ -1,0 +1,138 @@
+"""References, random operands and forced cuts."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+
+from distgemm.planning import slots
+from distgemm.planning.cuts import Grid, Order
+from distgemm.planning.plan import plan_from
+from distgemm.request import make_request
+from distgemm.runtime import gpus
+
+BACKEND = os.environ.get("DISTGEMM_TEST_BACKEND") or (
+    "cpu" if gpus.inspect(os.environ, needs=["dask_cuda"])[1] else "cuda"
+)
+WORKERS = int(os.environ.get("DISTGEMM_TEST_WORKERS", "2"))
+ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+bfloat16 = np.dtype(ml_dtypes.bfloat16)
+BOUNDS = {
+    np.dtype("f2"): 1e-3,
+    bfloat16: 8e-3,
+    np.dtype("f4"): 1e-5,
+    np.dtype("c8"): 1e-5,
+    np.dtype("f8"): 1e-12,
+    np.dtype("c16"): 1e-12,
+}
+FLOATS = list(BOUNDS)
+INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+
+
+def random(rng, shape, dtype="f4"):
+    """Normal data, or integers over the whole range of their type."""
+    dtype = np.dtype(dtype)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return np.asarray(rng.integers(limits.min, limits.max, shape, dtype, endpoint=True))
+    values = rng.standard_normal(shape)
+    if dtype.kind == "c":
+        values = values + 1j * rng.standard_normal(shape)
+    return np.asarray(values).astype(dtype)
+
+
+def wide(x, result=None):
+    """`x` in the type of a reference for `result`: double precision, or 64 wrapping bits."""
+    x = np.asarray(x)
+    if np.dtype(x.dtype if result is None else result).kind in "iu":
+        return x.astype(np.int64)
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+def error(got, exact):
+    return np.linalg.norm((wide(got) - exact).ravel()) / np.linalg.norm(np.ravel(exact))
+
+
+def assert_close(got, exact, dtype=None):
+    dtype = np.dtype(dtype or got.dtype)
+    assert (got.shape, got.dtype.newbyteorder("=")) == (np.shape(exact), dtype)
+    if dtype.kind in "iu":
+        np.testing.assert_array_equal(got, np.asarray(exact).astype(dtype))
+    elif np.any(exact):
+        assert error(got, exact) < BOUNDS[dtype]
+    else:
+        assert not np.any(wide(got))
+
+
+def assert_product(got, a, b):
+    dtype = np.result_type(a.dtype, b.dtype)
+    assert_close(got, wide(a, dtype) @ wide(b, dtype), dtype)
+
+
+def saved(path, array):
+    np.save(path, array)
+    return path
+
+
+def run_with_cuts(engine, op, operands, options, choose):
+    """Run an operation under the cuts that `choose(op, hardware)` returns."""
+    request, hardware = make_request(op, operands, options), engine._crew.hardware()
+    plan = plan_from(choose(request.op, hardware), hardware, hardware.workers, request.tasks)
+    return engine._run(request, plan)
+
+
+def sum_cut_every(step):
+    return lambda op, hardware: slots.streaming(Grid(op, op.space, step), hardware)
+
+
+def random_cuts(rng):
+    """Any tile, step, order and number of slots, however wasteful, must give the right result."""
+
+    def edge(length, most_pieces):
+        return int(rng.integers(max(1, -(-length // most_pieces)), max(1, length) + 1))
+
+    def choose(op, hardware):
+        grid = Grid(op, tuple(edge(n, 4) for n in op.space), edge(op.depth, 5))
+        return replace(
+            slots.streaming(grid, hardware),
+            order=Order(int(rng.integers(2)), int(rng.integers(1, 5)), int(rng.integers(1, 4))),
+            panel_slots=tuple(int(rng.choice([1, 2, 3, 9])) for _ in op.inputs),
+            output_slots=int(rng.integers(1, 4)),
+        )
+
+    return choose
+
+
+def python(code, directory, *arguments, **popen):
+    """Start a script that has no `__main__` guard."""
+    script = directory / "script.py"
+    script.write_text(textwrap.dedent(code))
+    paths = os.pathsep.join([ROOT, *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = {**os.environ, "PYTHONPATH": paths, **popen.pop("env", {})}
+    return subprocess.Popen(
+        [sys.executable, str(script), *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment,
+        **popen,
+    )
+
+
+def output_of(process):
+    out, err = process.communicate(timeout=200)
+    assert process.returncode == 0, err
+    return out, err
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition did not come true in time"
+        time.sleep(0.01)
