@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
@@ -12,6 +13,9 @@ Box: TypeAlias = tuple[range, ...]
 # moves short pitched rows slowly and the padding would be a large share of them.
 _ROW_ALIGNMENT_BYTES = 16
 _SHORTEST_PADDED_ROW = 256
+
+# A job asks for the same few layouts at every step.
+_remembered = lru_cache(maxsize=1024)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -46,6 +50,7 @@ def _row_bytes(length: int, itemsize: int) -> int:
     return round_up(length * itemsize, _ROW_ALIGNMENT_BYTES)
 
 
+@_remembered
 def layout(shape: Shape, itemsize: int, transposed: bool = False, padded: bool = False) -> Shape:
     """Byte strides for `shape` in C order, or with the last two axes stored swapped."""
     if transposed:
@@ -73,7 +78,8 @@ def is_transposed(shape: Shape, strides: Shape) -> bool:
     return len(shape) >= 2 and min(shape[-2:]) > 1 and 0 < abs(strides[-2]) < abs(strides[-1])
 
 
-def span_bytes(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+@_remembered
+def span_bytes(shape: Shape, strides: Shape, itemsize: int) -> int:
     """Distance from the first byte of a non-empty array to the end of its last element."""
     return itemsize + sum((n - 1) * abs(s) for n, s in zip(shape, strides, strict=True))
 
@@ -107,11 +113,12 @@ def split(shape: Shape, most: int, transposed: bool = False) -> Iterator[Box]:
             yield (*(range(i, i + 1) for i in outer), cut, *map(range, inner))
 
 
-def coalesce(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, Shape]]:
+@_remembered
+def coalesce(shape: Shape, *strides: Shape) -> tuple[tuple[int, Shape], ...]:
     """The fewest axes that walk several arrays of one shape together.
 
     Returns (length, the stride in each array) pairs, ordered as the first array lies in memory,
-    outermost first. Axes of length 1 are dropped, so one element gives an empty list.
+    outermost first. Axes of length 1 are dropped, so one element gives none.
     """
     axes = [(n, tuple(s[i] for s in strides)) for i, n in enumerate(shape) if n != 1]
     axes.sort(key=lambda axis: -abs(axis[1][0]))
@@ -120,7 +127,7 @@ def coalesce(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, S
         if merged and merged[-1][1] == tuple(length * step for step in steps):
             length *= merged.pop()[0]
         merged.append((length, steps))
-    return merged
+    return tuple(merged)
 
 
 def offsets(axes: Sequence[tuple[int, Shape]], starts: Shape) -> list[Shape]:
@@ -135,6 +142,7 @@ def offsets(axes: Sequence[tuple[int, Shape]], starts: Shape) -> list[Shape]:
     return found
 
 
+@_remembered
 def broadcast_strides(shape: Shape, strides: Shape) -> Shape:
     """`strides` with 0 on the axes of length 1, so that they serve any length there."""
     return tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True))

@@ -142,3 +142,12 @@ def test_one_call_gives_the_same_bits_on_every_engine_and_from_every_place(
         shared[...] = a
         results += [engine.matmul(x, x, tasks=5) for x in (a, shared, tmp_path / "a.npy")]
     assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tiny"),
+    [("f2", 2.0**-22), (bfloat16, 2.0**-131), ("f4", 2.0**-140), ("c8", 2.0**-140)],
+)
+def test_subnormal_numbers_survive(api, dtype, tiny):
+    zeros, c = np.zeros((2, 2), dtype), np.full((2, 2), tiny, dtype)
+    assert np.all(wide(api.gemm(zeros, zeros, c, beta=3)) == 3 * tiny)

@@ -8,7 +8,8 @@ from distgemm.ops.base import Method, Op
 from distgemm.planning.cuts import Cuts
 from distgemm.planning.hardware import Hardware, Rates, Traits
 
-_ISSUE_SECONDS = 150e-6  # Python's time to start one step, while the device works on others
+_ISSUE_SECONDS = 400e-6  # Python's time to start one step, while the device works on others
+_CONTENTION = 0.15  # the part of that time by which it delays the copying threads
 _GAP_SECONDS = 15e-6  # what the device loses between two steps
 _ROW_BYTES = 256  # starting one row of a copy costs as much as moving this many bytes
 _DISPATCH_SECONDS = 5e-3  # Dask's round trip
@@ -77,7 +78,7 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
         "download": head + tile_compute + download,
         "overhead": overhead,
     }
-    seconds = max(paths.values())
+    seconds = max(paths.values()) + _CONTENTION * overhead
     if traits.copies_steal_time:
         seconds += (upload + download + overhead) / 2
     busy = {"compute": compute, "upload": upload, "download": download}

@@ -6,6 +6,7 @@ by itself; the driver does that when the worker leaves.
 """
 
 import asyncio
+import itertools
 import pickle
 import queue
 import time
@@ -27,21 +28,23 @@ _MOST_LOSSES = 3  # of one task
 
 @dataclass(eq=False)
 class _Attempt:
+    number: int
     task: int
     worker: str
-    future: Any = None  # Dask's
     waiter: "asyncio.Task[None] | None" = None
 
 
 class Driver:
-    def __init__(self, crew: Crew, plan: Plan, needs_client: bool, emit: Listener) -> None:
+    def __init__(self, crew: Crew, plan: Plan, needs_client: bool) -> None:
         """`needs_client` says that an operand is in the client's memory."""
-        self._crew, self._plan, self._needs_client, self._emit = crew, plan, needs_client, emit
-        self._news: queue.SimpleQueue[tuple[_Attempt, Usage | BaseException] | None]
+        self._crew, self._plan, self._needs_client = crew, plan, needs_client
+        self._news: queue.SimpleQueue[tuple[int, Usage | BaseException] | None]
         self._news = queue.SimpleQueue()
         self._queues: dict[str, deque[int]] = {}
         self._unplaced = deque(deque(plan.share(number)) for number in range(plan.workers))
         self._flying: dict[str, list[_Attempt]] = {}
+        self._attempts: dict[int, _Attempt] = {}  # those in flight, by number
+        self._numbers = itertools.count()
         self._losses: Counter[int] = Counter()
 
     def check_workers(self) -> None:
@@ -59,17 +62,21 @@ class Driver:
         """Make `run` stop. Any thread may call this."""
         self._news.put(None)
 
-    def run(self, assignment: Assignment) -> None:
+    def run(self, assignment: Assignment, emit: Listener) -> None:
         """Once this has returned or raised, no worker that answers is working on the job."""
         self._job, self._payload = assignment.job, pickle.dumps(assignment)
+        self._emit = emit
         try:
-            self._drive()
+            with self._crew.lender.listen(self._job, self._hear):
+                self._drive()
         except BaseException:
             self._crew.cancel(self._job, list(self._flying))
-            for attempts in self._flying.values():
-                for attempt in attempts:
-                    self._on_loop(self._drop, attempt)
+            for attempt in self._attempts.values():
+                self._on_loop(self._drop, attempt)
             raise
+
+    def _hear(self, attempt: int, *usage: Any) -> None:
+        self._news.put((attempt, Usage(*usage)))
 
     def _drive(self) -> None:
         left = self._plan.tasks
@@ -119,7 +126,7 @@ class Driver:
     def _lose(self, worker: str) -> None:
         tasks = self._queues.pop(worker)
         for attempt in reversed(self._flying.pop(worker)):
-            self._on_loop(self._drop, attempt)
+            self._on_loop(self._drop, self._attempts.pop(attempt.number))
             self._losses[attempt.task] += 1
             if self._losses[attempt.task] > _MOST_LOSSES:
                 raise JobFailed(
@@ -141,16 +148,18 @@ class Driver:
                     stolen = (len(longest) + (depth == 0)) // 2
                     tasks.extendleft(longest.pop() for _ in range(stolen))
                 if tasks:
-                    attempt = _Attempt(tasks.popleft(), worker)
+                    attempt = _Attempt(next(self._numbers), tasks.popleft(), worker)
+                    self._attempts[attempt.number] = attempt
                     self._flying[worker].append(attempt)
                     self._on_loop(self._submit, attempt)
 
-    def _record(self, attempt: _Attempt, outcome: Usage | BaseException) -> bool:
+    def _record(self, number: int, outcome: Usage | BaseException) -> bool:
         """Whether this finished a task."""
-        if attempt not in self._flying.get(attempt.worker, ()):
-            return False  # it was given up for lost
+        attempt = self._attempts.get(number)
+        if attempt is None:
+            return False  # it has been counted already, or given up for lost
         if isinstance(outcome, Usage):
-            self._flying[attempt.worker].remove(attempt)
+            self._flying[attempt.worker].remove(self._attempts.pop(number))
             self._emit(TaskDone(self._job, attempt.task, attempt.worker, outcome))
             return True
         if attempt.worker not in self._members():
@@ -166,29 +175,28 @@ class Driver:
         try:
             self._crew.client.loop.add_callback(function, attempt)  # type: ignore[union-attr]
         except (AttributeError, RuntimeError) as error:  # the client has been closed
-            self._news.put((attempt, error))
+            self._news.put((attempt.number, error))
 
     def _submit(self, attempt: _Attempt) -> None:
         attempt.waiter = asyncio.ensure_future(self._await(attempt))
 
     async def _await(self, attempt: _Attempt) -> None:
-        plan, task = self._plan, attempt.task
-        tiles = plan.tiles_of(task)
+        plan, task, future = self._plan, attempt.task, None
         try:
-            attempt.future = self._crew.client.submit(
+            future = self._crew.client.submit(
                 compute_tiles,
-                *(self._crew.engine, self._payload, tiles.start, tiles.stop),
+                *(self._crew.engine, self._payload, attempt.number, plan.tiles_of(task)),
                 plan.tasks > plan.workers,
-                key=(f"{plan.op.name}-{self._job}", task, self._losses[task]),
+                key=(f"{plan.op.name}-{self._job}", task, attempt.number),
                 workers=[attempt.worker],
                 priority=-task,
             )
-            outcome = await attempt.future
+            outcome = await future
         except (Exception, asyncio.CancelledError) as error:
             outcome = error
-        self._news.put((attempt, outcome))
-        if attempt.future is not None:
-            attempt.future.release()
+        self._news.put((attempt.number, outcome))
+        if future is not None:
+            future.release()
 
     @staticmethod
     def _drop(attempt: _Attempt) -> None:

@@ -21,6 +21,8 @@ from typing import Any
 import dask
 from distributed import Nanny, Scheduler, SchedulerPlugin
 
+# The scheduler unpickles each task, and so would import this during the first job.
+import distgemm.runtime.station  # noqa: F401
 from distgemm.runtime.latency import send_at_once
 
 _LOOPBACK = "127.0.0.1"

@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from distgemm.errors import JobCancelled
@@ -35,9 +36,9 @@ class Job:
         self.id, self.name, self.plan = secrets.token_hex(8), name, plan
         self._crew, self._inputs, self._output = crew, inputs, output
         self._tally = Tally()
-        self._listeners: list[Listener] = [self._tally, *listeners]
+        self._emit = partial(_broadcast, (self._tally, *listeners))
         needs_client = output.needs_client or any(operand.needs_client for operand in inputs)
-        self._driver = Driver(crew, plan, needs_client, self._emit)
+        self._driver = Driver(crew, plan, needs_client)
         self._driver.check_workers()
         self._error: BaseException | None = None
         self._done = threading.Event()
@@ -80,7 +81,7 @@ class Job:
                 sources = tuple(opened.enter_context(x.offer(lender)) for x in self._inputs)
                 sink = opened.enter_context(self._output.open(lender))
                 limit = plan.hardware.memory_bytes
-                self._driver.run(Assignment(self.id, plan.cuts, sources, sink, limit))
+                self._driver.run(Assignment(self.id, plan.cuts, sources, sink, limit), self._emit)
             state = "done"
         except BaseException as error:
             self._error = error
@@ -93,9 +94,10 @@ class Job:
             self._inputs = ()
             self._done.set()
 
-    def _emit(self, event: Event) -> None:
-        for listener in self._listeners:
-            try:
-                listener(event)
-            except Exception:
-                _log.exception("a listener failed, and the job goes on")
+
+def _broadcast(listeners: Sequence[Listener], event: Event) -> None:
+    for listener in listeners:
+        try:
+            listener(event)
+        except Exception:
+            _log.exception("a listener failed, and the job goes on")

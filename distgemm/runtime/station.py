@@ -65,7 +65,7 @@ class Station:
             backend = open_backend(settings.backend)
             if settings.backend == "cpu":
                 cleanup.enter_context(threadpoolctl.threadpool_limits(settings.cores, "blas"))
-            borrower = Borrower(settings.lender, backend.lock)
+            borrower = self.borrower = Borrower(settings.lender, backend.lock)
             cleanup.callback(borrower.close)
             threads, buffer_bytes = size_staging(
                 min(settings.cores, _MOST_COPY_THREADS[settings.backend]),
@@ -135,7 +135,7 @@ async def cancel_job(engine: str, job: str, dask_worker: Any) -> None:
         await asyncio.to_thread(station.pipeline.cancel, job)
 
 
-def compute_tiles(engine: str, assignment: bytes, start: int, stop: int, more: bool) -> Usage:
+def compute_tiles(engine: str, payload: bytes, attempt: int, tiles: range, more: bool) -> Usage:
     """The Dask task. `more` says that further tasks of the job are meant for this worker."""
     worker = get_worker()
     station = Stations.of(worker).get(engine)
@@ -143,5 +143,8 @@ def compute_tiles(engine: str, assignment: bytes, start: int, stop: int, more: b
         raise JobFailed("the engine has been closed")
     # With one thread, the next task could not start while this one waits for its last tiles.
     on_issued = secede if more and worker.state.nthreads == 1 else lambda: None
-    usage: Usage = station.pipeline.run(pickle.loads(assignment), range(start, stop), on_issued)
+    assignment = pickle.loads(payload)
+    usage = station.pipeline.run(assignment, tiles, on_issued)
+    # A client on this host hears at once, about 5 ms before Dask brings it the same news.
+    station.borrower.tell(assignment.job, attempt, *vars(usage).values())
     return usage

@@ -5,15 +5,12 @@ threads passes through a reused arena of page-locked staging buffers, one for ea
 """
 
 import concurrent.futures
-import contextlib
-import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from distgemm.backends.base import Array, Backend, Mark
-from distgemm.dtypes import HostArray
 from distgemm.errors import JobCancelled
 from distgemm.geometry import Box, index, is_transposed, layout, shifted, split
 from distgemm.storage.base import Access
@@ -66,12 +63,12 @@ class Channel:
         self._pool = ThreadPoolExecutor(
             threads, "distgemm-upload" if upload else "distgemm-download"
         )
-        self._idle: queue.LifoQueue[Segment] = queue.LifoQueue()
+        self._idle: list[Segment] = []  # as many as threads, so never empty when one asks
         self._unlocks: list[Callable[[], None] | None] = []
         for _ in range(threads):
             buffer = Segment.create(buffer_bytes)
             self._unlocks.append(backend.lock(buffer.as_bytes()))
-            self._idle.put(buffer)
+            self._idle.append(buffer)
 
     def start(
         self, access: Access, box: Box, array: Array, after: Mark | None, stop: threading.Event
@@ -90,13 +87,18 @@ class Channel:
             if stop.is_set():
                 raise JobCancelled("the job has stopped")
             chunk = array[index(part)]
-            with self._staging(chunk, transposed) as staged:
+            strides = layout(chunk.shape, chunk.dtype.itemsize, transposed)
+            buffer = self._idle.pop()
+            try:
+                staged = buffer.array(chunk.shape, chunk.dtype, strides=strides)
                 if self._upload:
                     access.read(shifted(part, box), staged)
                     self._copy(chunk, staged, after)
                 else:
                     self._copy(staged, chunk, after)
                     access.write(shifted(part, box), staged)
+            finally:
+                self._idle.append(buffer)
 
         parts = split(array.shape, self._buffer_bytes // array.dtype.itemsize, transposed)
         return Transfer([self._pool.submit(move, part) for part in parts])
@@ -111,12 +113,3 @@ class Channel:
             after.wait()
         self._staged.copy(target, source)
         self._staged.mark().wait()
-
-    @contextlib.contextmanager
-    def _staging(self, like: Array, transposed: bool) -> Iterator[HostArray]:
-        buffer = self._idle.get()
-        try:
-            strides = layout(like.shape, like.dtype.itemsize, transposed)
-            yield buffer.array(like.shape, like.dtype, strides=strides)
-        finally:
-            self._idle.put(buffer)

@@ -15,7 +15,8 @@ from distgemm.units import MiB, format_bytes
 _SMALLEST_SHARED_BYTES = MiB
 _ALWAYS_FITS_BYTES = 64 * MiB
 _POPULATE_THREADS = 4
-_POPULATE_BYTES = 16 * MiB
+_POPULATE_BYTES = 4 * MiB  # at a time, since nothing can be mapped meanwhile
+_SMALLEST_POPULATED_BYTES = 32 * MiB
 
 
 def check_fits(name: str, spec: Spec) -> None:
@@ -40,12 +41,25 @@ def shared_array(spec: Spec) -> HostArray:
 def result_array(spec: Spec) -> HostArray:
     """An ordinary array. Its page faults are taken in the background, before its tiles arrive."""
     array = np.empty(spec.shape, spec.dtype)
-    starts = iter(range(0, array.nbytes, _POPULATE_BYTES))
-
-    def populate() -> None:
-        for start in starts:
-            libc.populate(array.ctypes.data + start, min(_POPULATE_BYTES, array.nbytes - start))
-
-    for _ in range(min(_POPULATE_THREADS, array.nbytes // (2 * _POPULATE_BYTES))):
-        threading.Thread(target=populate, name="distgemm-populate", daemon=True).start()
+    if array.nbytes >= _SMALLEST_POPULATED_BYTES:
+        threading.Thread(
+            target=_populate, args=(array,), name="distgemm-populate", daemon=True
+        ).start()
     return array
+
+
+def _populate(array: HostArray) -> None:
+    address, size = array.ctypes.data, array.nbytes
+    starts, ready = iter(range(0, size, _POPULATE_BYTES)), threading.Event()
+
+    def work() -> None:
+        ready.wait()  # starting a thread maps its stack, which would have to wait for this work
+        for start in starts:
+            libc.populate(address + start, min(_POPULATE_BYTES, size - start))
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(_POPULATE_THREADS)]
+    for thread in threads:
+        thread.start()
+    ready.set()
+    for thread in threads:
+        thread.join()  # `array` must outlive them

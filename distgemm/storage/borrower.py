@@ -1,5 +1,6 @@
 """The worker's end of the `Lender`'s socket."""
 
+import contextlib
 import socket
 import threading
 import weakref
@@ -32,6 +33,7 @@ class Borrower:
         self._address, self._lock = address, lock
         self._connections: dict[str, socket.socket] = {}  # by staging buffer
         self._mapped: dict[str, Mapped] = {}  # by the client's token
+        self._lifeline: socket.socket | None = None
         self._watched: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
     def watch_client(self, on_exit: Callable[[], object]) -> bool:
@@ -42,7 +44,14 @@ class Borrower:
         except (OSError, JobFailed):
             return False
         self._watch(connection, on_exit)
+        self._lifeline = connection
         return True
+
+    def tell(self, topic: str, *message: Any) -> None:
+        """Send the client a message, if it is within reach."""
+        if self._lifeline is not None:
+            with contextlib.suppress(OSError):
+                wire.send(self._lifeline, ["tell", topic, *message])
 
     def copy(self, verb: str, loan: int, box: Box, staged: HostArray) -> None:
         """Have the client "read" `box` into `staged`, or "write" it from there."""

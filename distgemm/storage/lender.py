@@ -12,7 +12,7 @@ import socket
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from distgemm import dtypes
@@ -25,12 +25,13 @@ from distgemm.storage.segments import Segment, owner_of
 class Lender:
     def __init__(self) -> None:
         self.address = f"\0distgemm-{secrets.token_hex(16)}"
-        self._listener = wire.new_socket()
-        self._listener.bind(self.address)
-        self._listener.listen(socket.SOMAXCONN)
+        self._socket = wire.new_socket()
+        self._socket.bind(self.address)
+        self._socket.listen(socket.SOMAXCONN)
         self._changed = threading.Condition()
         self._numbers = itertools.count()
         self._loans: dict[int, tuple[HostArray, bool]] = {}
+        self._listeners: dict[str, Callable[..., None]] = {}
         self._copying: Counter[int] = Counter()
         self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         threading.Thread(target=self._accept, name="distgemm-lender", daemon=True).start()
@@ -49,8 +50,17 @@ class Lender:
                 self._changed.wait_for(lambda: not self._copying[number])
                 del self._copying[number]
 
+    @contextlib.contextmanager
+    def listen(self, topic: str, on_message: Callable[..., None]) -> Iterator[None]:
+        """Pass on what workers `tell` under `topic`, until the block ends."""
+        self._listeners[topic] = on_message
+        try:
+            yield
+        finally:
+            del self._listeners[topic]
+
     def close(self) -> None:
-        wire.hang_up(self._listener)
+        wire.hang_up(self._socket)
         with self._changed:
             for connection in list(self._connections):
                 wire.hang_up(connection)
@@ -58,9 +68,9 @@ class Lender:
     def _accept(self) -> None:
         while True:
             try:
-                connection, _ = self._listener.accept()
+                connection, _ = self._socket.accept()
             except OSError:
-                if self._listener.fileno() < 0:
+                if self._socket.fileno() < 0:
                     return
                 threading.Event().wait(0.1)  # out of descriptors for now
                 continue
@@ -79,6 +89,10 @@ class Lender:
         with contextlib.suppress(OSError), connection:
             while True:
                 (verb, *arguments), descriptor = wire.receive(connection)
+                if verb == "tell":
+                    if listener := self._listeners.get(arguments[0]):
+                        listener(*arguments[1:])
+                    continue
                 try:
                     if descriptor is not None:
                         staging = Segment.attach(descriptor)

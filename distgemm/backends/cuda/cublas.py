@@ -46,10 +46,9 @@ class Cublas:
         m, n = out.shape[-2:]
         (trans_a, lda), (trans_b, ldb), (_, ldc) = _matrix(a), _matrix(b), _matrix(out)
         arrays = (out, a, b)
-        batch = coalesce(
-            out.shape[:-2], *(broadcast_strides(x.shape[:-2], x.strides[:-2]) for x in arrays)
-        )
-        batch.sort(key=lambda axis: axis[0])  # the longest axis is cuBLAS's; the rest are loops
+        between = (broadcast_strides(x.shape[:-2], x.strides[:-2]) for x in arrays)
+        # The longest batch axis is left to cuBLAS, and the others are loops.
+        batch = sorted(coalesce(out.shape[:-2], *between))
         count, strides = batch.pop() if batch else (1, (0, 0, 0))
         looped = precision == "3m" and out.dtype == dtypes.COMPLEX128
         if looped and count > 1 and m * n * a.shape[-1] < _SMALLEST_LOOPED_3M:

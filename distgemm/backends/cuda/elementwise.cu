@@ -68,17 +68,30 @@ __device__ void store_integer(i64 address, int type, u64 value) {
   }
 }
 
+// Conversions are written in PTX because CuPy compiles with -ftz=true, which would flush subnormals.
+__device__ __forceinline__ double widened(float value) {
+  double wide;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
+  return wide;
+}
+
+__device__ __forceinline__ float narrowed(double value) {
+  float narrow;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(value));
+  return narrow;
+}
+
 __device__ Complex load_float(i64 address, int type) {
   switch (type) {
     case F16: {
       float value;
       asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(at<unsigned short>(address)));
-      return {value, 0};
+      return {widened(value), 0};
     }
-    case BF16: return {__uint_as_float(unsigned(at<unsigned short>(address)) << 16), 0};
-    case F32: return {at<float>(address), 0};
+    case BF16: return {widened(__uint_as_float(unsigned(at<unsigned short>(address)) << 16)), 0};
+    case F32: return {widened(at<float>(address)), 0};
     case F64: return {at<double>(address), 0};
-    case C64: return {at<float>(address), at<float>(address + 4)};
+    case C64: return {widened(at<float>(address)), widened(at<float>(address + 4))};
     case C128: return {at<double>(address), at<double>(address + 8)};
     case U64: return {static_cast<double>(at<u64>(address)), 0};
     default: return {static_cast<double>(load_integer(address, type)), 0};
@@ -88,8 +101,9 @@ __device__ Complex load_float(i64 address, int type) {
 // Rounding to odd on the way through float32 makes the two roundings equal to one.
 __device__ unsigned short to_bfloat16(double value) {
   if (value != value) return 0x7fc0;
-  const float truncated = __double2float_rz(value);
-  const unsigned bits = __float_as_uint(truncated) | (truncated != value);
+  float truncated;
+  asm("cvt.rz.f32.f64 %0, %1;" : "=f"(truncated) : "d"(value));
+  const unsigned bits = __float_as_uint(truncated) | (widened(truncated) != value);
   return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
 
@@ -102,9 +116,12 @@ __device__ void store_float(i64 address, int type, Complex value) {
       break;
     }
     case BF16: at<unsigned short>(address) = to_bfloat16(value.re); break;
-    case F32: at<float>(address) = value.re; break;
+    case F32: at<float>(address) = narrowed(value.re); break;
     case F64: at<double>(address) = value.re; break;
-    case C64: at<float>(address) = value.re; at<float>(address + 4) = value.im; break;
+    case C64:
+      at<float>(address) = narrowed(value.re);
+      at<float>(address + 4) = narrowed(value.im);
+      break;
     default: at<double>(address) = value.re; at<double>(address + 8) = value.im;
   }
 }

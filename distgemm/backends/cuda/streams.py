@@ -1,12 +1,14 @@
 """CUDA streams and events, and strided copies by the copy engines."""
 
 import math
+from collections.abc import Sequence
+from functools import cache
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
 
 from distgemm.backends.base import Array
+from distgemm.backends.cuda.driver import Driver
 from distgemm.dtypes import HostArray
 from distgemm.geometry import Shape, coalesce, offsets
 from distgemm.units import KiB
@@ -18,43 +20,40 @@ _SMALLEST_CALL_BYTES = 256 * KiB
 
 
 class CudaMark:
-    def __init__(self, stream: cupy.cuda.Stream) -> None:
-        self.event = cupy.cuda.Event(block=True)  # waiting threads sleep: the cores are for copying
-        self.event.record(stream)
+    def __init__(self, driver: Driver, event: int) -> None:
+        self._driver, self.event = driver, event
 
     def wait(self) -> None:
-        self.event.synchronize()
+        self._driver.wait(self.event)
 
     def seconds_since(self, earlier: "CudaMark") -> float:
-        return float(cupy.cuda.get_elapsed_time(earlier.event, self.event)) / 1000
+        return self._driver.seconds_between(earlier.event, self.event)
+
+    def __del__(self) -> None:
+        self._driver.spare_events.append(self.event)
 
 
 class CudaStream:
     def __init__(self) -> None:
-        self.raw = cupy.cuda.Stream(non_blocking=True)
+        self.raw = cupy.cuda.Stream(non_blocking=True)  # which also makes the context current
+        self._driver = _driver()
 
     def after(self, mark: CudaMark) -> None:
-        self.raw.wait_event(mark.event)
+        self._driver.hold_back(self.raw.ptr, mark.event)
 
     def copy(self, target: Array, source: Array) -> None:
         upload = isinstance(source, np.ndarray)
         device, host = (target, source) if upload else (source, target)
-        kind = runtime.memcpyHostToDevice if upload else runtime.memcpyDeviceToHost
-        order = 1 if upload else -1  # turns (device, host) into (target, source)
         outer, width = _rows(device, host)
-        height, pitches = outer.pop() if outer else (1, (width, width))
-        to_pitch, from_pitch = pitches[::order]
-        for addresses in offsets(outer, (device.data.ptr, host.ctypes.data)):
-            to, start = addresses[::order]
-            if height == 1:
-                runtime.memcpyAsync(to, start, width, kind, self.raw.ptr)
-            else:
-                runtime.memcpy2DAsync(
-                    to, to_pitch, start, from_pitch, width, height, kind, self.raw.ptr
-                )
+        height, pitches = outer[-1] if outer else (1, (width, width))
+        for addresses in offsets(outer[:-1], (device.data.ptr, host.ctypes.data)):
+            self._driver.copy(self.raw.ptr, upload, addresses, pitches, width, height)
 
     def mark(self) -> CudaMark:
-        return CudaMark(self.raw)
+        return CudaMark(self._driver, self._driver.record(self.raw.ptr))
+
+
+_driver = cache(Driver)
 
 
 def copies_directly(host: HostArray, device: Array) -> bool:
@@ -63,13 +62,13 @@ def copies_directly(host: HostArray, device: Array) -> bool:
         return False
     if not outer:
         return True
-    _, (_, pitch) = outer.pop()
-    calls = math.prod(length for length, _ in outer)
+    _, (_, pitch) = outer[-1]
+    calls = math.prod(length for length, _ in outer[:-1])
     few_calls = calls == 1 or host.nbytes >= calls * _SMALLEST_CALL_BYTES
     return few_calls and _SHORTEST_ROW_BYTES <= width <= pitch <= _LONGEST_PITCH_BYTES
 
 
-def _rows(device: Array, host: HostArray) -> tuple[list[tuple[int, Shape]], int]:
+def _rows(device: Array, host: HostArray) -> tuple[Sequence[tuple[int, Shape]], int]:
     """The axes over rows that are contiguous in both arrays, and the bytes in a row."""
     itemsize = device.dtype.itemsize
     axes = coalesce(device.shape, device.strides, host.strides)

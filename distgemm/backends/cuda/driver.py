@@ -1,0 +1,99 @@
+"""The few calls into the CUDA driver that every copy and every step makes.
+
+CuPy releases the GIL around each of them. With dozens of copying threads, handing the GIL over
+costs several times as much as a call that only queues work, so here those calls keep it.
+"""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_float, c_size_t, c_uint, c_void_p
+from typing import Any
+
+_NOT_READY = 600
+_BLOCKING_SYNC = 1
+_HOST, _DEVICE = 1, 2
+# CUDA_MEMCPY2D: for the source and then the target (x, y, kind of memory, host address, device
+# address, array, pitch), and last the width in bytes and the height.
+_COPY_2D = struct.Struct("16Q")
+
+
+class Driver:
+    """Works in the context that is current when it is made, from any thread."""
+
+    def __init__(self) -> None:
+        self._library = ctypes.PyDLL("libcuda.so.1")
+        self._thread = threading.local()
+        self._context = c_void_p()
+        self._check(self._library.cuCtxGetCurrent(byref(self._context)))
+        self._record = self._bind("cuEventRecord", c_void_p, c_void_p)
+        self._query = self._bind("cuEventQuery", c_void_p)
+        self._elapsed = self._bind("cuEventElapsedTime", c_void_p, c_void_p, c_void_p)
+        self._stream_wait = self._bind("cuStreamWaitEvent", c_void_p, c_void_p, c_uint)
+        self._up = self._bind("cuMemcpyHtoDAsync_v2", c_void_p, c_void_p, c_size_t, c_void_p)
+        self._down = self._bind("cuMemcpyDtoHAsync_v2", c_void_p, c_void_p, c_size_t, c_void_p)
+        self._copy_2d = self._bind("cuMemcpy2DAsync_v2", c_char_p, c_void_p)
+        self._create = self._bind("cuEventCreate", c_void_p, c_uint)
+        self._synchronize = self._bind("cuEventSynchronize", c_void_p, blocks=True)
+        self.spare_events: list[int] = []
+
+    def record(self, stream: int) -> int:
+        """An event at the end of `stream`. Append it to `spare_events` when done with it."""
+        try:
+            event = self.spare_events.pop()
+        except IndexError:
+            made = c_void_p()
+            self._create(byref(made), _BLOCKING_SYNC)  # waiters sleep: the cores are for copying
+            event = made.value or 0
+        self._record(event, stream)
+        return event
+
+    def wait(self, event: int) -> None:
+        if self._query(event) == _NOT_READY:
+            self._synchronize(event)
+
+    def hold_back(self, stream: int, event: int) -> None:
+        self._stream_wait(stream, event, 0)
+
+    def seconds_between(self, start: int, end: int) -> float:
+        milliseconds = c_float()
+        self._elapsed(byref(milliseconds), start, end)
+        return milliseconds.value / 1000
+
+    def copy(
+        self,
+        stream: int,
+        upload: bool,
+        addresses: tuple[int, ...],
+        pitches: tuple[int, ...],
+        width: int,
+        height: int,
+    ) -> None:
+        """Copy rows of `width` bytes. `addresses` and `pitches` are (device, host)."""
+        order = 1 if upload else -1
+        if height == 1:
+            (self._up if upload else self._down)(*addresses[::order], width, stream)
+            return
+        device = (0, 0, _DEVICE, 0, addresses[0], 0, pitches[0])
+        host = (0, 0, _HOST, addresses[1], 0, 0, pitches[1])
+        target, source = (device, host)[::order]
+        self._copy_2d(_COPY_2D.pack(*source, *target, width, height), stream)
+
+    def _bind(self, name: str, *types: Any, blocks: bool = False) -> Callable[..., int]:
+        function = getattr(ctypes.CDLL("libcuda.so.1") if blocks else self._library, name)
+        function.argtypes = types
+
+        def call(*arguments: Any) -> int:
+            if not hasattr(self._thread, "bound"):
+                self._thread.bound = self._check(self._library.cuCtxSetCurrent(self._context))
+            return self._check(function(*arguments))
+
+        return call
+
+    def _check(self, status: int) -> int:
+        if status and status != _NOT_READY:
+            text = c_char_p(b"unknown error")
+            self._library.cuGetErrorString(status, byref(text))
+            raise RuntimeError(f"CUDA error {status}: {(text.value or b'').decode()}")
+        return status
