@@ -93,5 +93,7 @@ def _measure(
         except (ImportError, OSError, AttributeError, RuntimeError, MemoryError) as error:
             record.results.skipped.append(f"{name} ({type(error).__name__}: {error})")
 
-    tiled("cuBLASXt", peers.cublas_xt(a, b, out), (2, 4, 8, 16, 1), plain_out, _CUBLAS_XT_TARGET)
+    for name, pinning in (("cuBLASXt, pageable", False), ("cuBLASXt, pinning", True)):
+        peer = peers.cublas_xt(a, b, out, pinning)
+        tiled(name, peer, (1, 2, 4), plain_out, _CUBLAS_XT_TARGET)
     tiled("dask.array", peers.dask_array(engine.client, a, b), (2, 4), plain, _DASK_ARRAY_TARGET)

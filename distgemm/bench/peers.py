@@ -26,8 +26,13 @@ def free_cupy_memory() -> None:
 
 
 @contextlib.contextmanager
-def cublas_xt(a: HostArray, b: HostArray, out: HostArray) -> Iterator[Callable[[int], HostArray]]:
-    """Yields a function of the block size that forms the float32 product in `out`."""
+def cublas_xt(
+    a: HostArray, b: HostArray, out: HostArray, pinning: bool
+) -> Iterator[Callable[[int], HostArray]]:
+    """Yields a function of the block size that forms the float32 product in `out`.
+
+    With `pinning`, cuBLASXt page-locks the arrays for the length of each call.
+    """
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
@@ -51,6 +56,7 @@ def cublas_xt(a: HostArray, b: HostArray, out: HostArray) -> Iterator[Callable[[
     call("Create", ctypes.byref(handle))
     try:
         call("DeviceSelect", handle, 1, (ctypes.c_int * 1)(0))
+        call("SetPinningMemMode", handle, int(pinning))
         yield multiply
     finally:
         call("Destroy", handle)

@@ -11,7 +11,6 @@ from distgemm.planning.hardware import Hardware, Rates, Traits
 _ISSUE_SECONDS = 400e-6  # Python's time to start one step, while the device works on others
 _CONTENTION = 0.15  # the part of that time by which it delays the copying threads
 _GAP_SECONDS = 15e-6  # what the device loses between two steps
-_ROW_BYTES = 256  # starting one row of a copy costs as much as moving this many bytes
 _DISPATCH_SECONDS = 5e-3  # Dask's round trip
 
 
@@ -43,7 +42,7 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
             run *= max(1, len(cut))
             if len(cut) < length:
                 break
-        return operand.nbytes * (1 + _ROW_BYTES / run) / rates.link_bytes
+        return operand.nbytes * (1 + traits.row_bytes[port == -1] / run) / rates.link_bytes
 
     once = [copy_seconds(port) for port in range(len(op.inputs))]
     upload = part * sum(seconds * times for seconds, times in zip(once, loads, strict=True))
@@ -136,8 +135,8 @@ def _efficiency(cuts: Cuts, traits: Traits) -> float:
     def volume(group: Shape) -> int:
         return math.prod(grid.tile[axis] for axis in group)
 
-    edges = (volume(axes.rows), volume(axes.columns), grid.step)
-    efficiency = 1 / (1 + sum(traits.half_speed_edge / edge for edge in edges))
+    thin = sum(traits.half_speed_edge / volume(group) for group in (axes.rows, axes.columns))
+    efficiency = 1 / (1 + thin + traits.half_speed_step / grid.step)
     if traits.wave_elements:
         waves = math.prod(grid.tile) / traits.wave_elements
         # Below one wave, cuBLAS wins part of the loss back with smaller blocks and a split sum.

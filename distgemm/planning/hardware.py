@@ -34,7 +34,9 @@ class Traits:
     reference: Rates
     memory_bytes_per_second: float  # bounds the rate of thin products
     granule: int  # long tile edges are multiples of this
-    half_speed_edge: int  # the edge or step at which a product reaches half its rate
+    half_speed_edge: int  # the tile edge at which a product reaches half its rate
+    half_speed_step: int  # the same for the length of a step
+    row_bytes: tuple[int, int]  # starting to read, or write, a row costs as much as moving this
     wave_elements: int  # outputs that occupy the whole device once; 0 where that does not matter
     copies_steal_time: bool  # whether copies use the cores that compute
     lookahead_bytes: int  # worth having in flight, per operand
@@ -43,20 +45,24 @@ class Traits:
 
 TRAITS = {
     "cuda": Traits(
-        reference=Rates(750e12, 51e12, 61e12, link_bytes=35e9, staging_bytes=25e9),
+        reference=Rates(750e12, 51e12, 61e12, link_bytes=25e9, staging_bytes=25e9),
         memory_bytes_per_second=1.5e12,
         granule=1024,
         half_speed_edge=16,
+        half_speed_step=90,
+        row_bytes=(256, 256),
         wave_elements=132 * 128 * 256,
         copies_steal_time=False,
         lookahead_bytes=256 * MiB,
         library_bytes=32 * MiB,
     ),
     "cpu": Traits(
-        reference=Rates(200e9, 200e9, 100e9, link_bytes=4e9, staging_bytes=4e9),
+        reference=Rates(200e9, 200e9, 100e9, link_bytes=1e9, staging_bytes=1e9),
         memory_bytes_per_second=20e9,
         granule=16,
         half_speed_edge=32,
+        half_speed_step=64,
+        row_bytes=(2 * KiB, 16 * KiB),  # a system call, and for a write a page shared with others
         wave_elements=0,
         copies_steal_time=True,
         lookahead_bytes=0,

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from distgemm.geometry import round_up
@@ -99,6 +100,7 @@ class Plan:
         return "\n".join((f"Plan for {self.op.name}", *lines))
 
 
+@lru_cache(maxsize=512)
 def make_plan(op: Op, hardware: Hardware, least_tasks: int = 1, staged: bool = True) -> Plan:
     """Plan `op`. `staged` says that data passes through staging, and affects only the forecast."""
     method, reference = op.method(hardware.abilities), hardware.traits.reference
@@ -106,8 +108,7 @@ def make_plan(op: Op, hardware: Hardware, least_tasks: int = 1, staged: bool = T
     work_seconds = max(method.flops / reference.flops(method), moved / reference.link_bytes)
     worth = max(least_tasks, int(work_seconds / _LEAST_WORKER_SECONDS))
     workers = min(hardware.workers, worth)
-    # The search's cache is keyed without the measured rates, which it does not read.
-    cuts = best_cuts(op, replace(hardware, rates=reference), workers, least_tasks)
+    cuts = best_cuts(op, hardware, workers, least_tasks)
     return plan_from(cuts, hardware, workers, least_tasks, staged)
 
 

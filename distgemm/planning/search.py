@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import TypeAlias
 
 from distgemm.errors import DoesNotFit
@@ -21,6 +20,7 @@ _LARGEST_BUFFER_BYTES = 2 * GiB - 1
 _SMALLEST_EDGE = 16
 _LONGEST_STEP_SECONDS = 1.0  # progress and cancellation wait for a step
 _SECONDS_PER_WORKSPACE_BYTE = 1e-13  # breaks ties towards less memory
+_WORTH_REFINING_SECONDS = 0.02  # about what refining takes
 _UNCUT_BYTES = 4 * MiB  # a job this small gains nothing from overlap
 
 # How finely the batch, rows, columns and sum are cut: rung r means about 2^(r/2) pieces.
@@ -29,7 +29,6 @@ Point: TypeAlias = tuple[int, ...]
 Score: TypeAlias = tuple[float, float]
 
 
-@lru_cache(maxsize=512)
 def best_cuts(op: Op, hardware: Hardware, workers: int, least_tiles: int) -> Cuts:
     """Cuts into at least `least_tiles` tiles, if the shapes allow, for `workers` workers."""
     whole = slots.streaming(_grid(op, 1, (0, 0, 0, 0)), hardware)
@@ -100,6 +99,8 @@ class _Search:
 
     def best(self) -> Point:
         starts = sorted(set(self._squares()), key=lambda point: (self.score(point), point))
+        if self.score(starts[0]) < (0, _WORTH_REFINING_SECONDS):
+            return starts[0]
         return min(map(self._climb, starts[:2]), key=self.score)
 
     def _squares(self) -> Iterator[Point]:

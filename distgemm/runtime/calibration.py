@@ -1,5 +1,6 @@
 """A quick measurement of a worker's rates, for the planner."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -13,18 +14,19 @@ from distgemm.planning.hardware import Rates
 from distgemm.storage.segments import Segment
 from distgemm.units import MiB
 
-_EDGES = {"cpu": 384, "cuda": 2048}
+_MATRIX_BYTES = {"cpu": MiB, "cuda": 32 * MiB}
 _COPY_BYTES = 16 * MiB
-_REPEATS = 3
-_THREAD_SCALING = 0.75  # n threads copy about n to this power times as fast as one
+_REPEATS = 2
+_THREAD_SCALING = 0.5  # n threads copy about n to this power times as fast as one
 
 
 def measure(name: str, backend: Backend, calculator: Calculator, copy_threads: int) -> Rates:
     """Call this on the calculator's thread."""
-    edge, stream = _EDGES[name], calculator.stream
-    memory = backend.allocate(max(2 * edge * edge * 8, _COPY_BYTES))
+    size, stream = _MATRIX_BYTES[name], calculator.stream
+    memory = backend.allocate(max(2 * size, _COPY_BYTES))
 
     def flops(dtype: DType) -> float:
+        edge = math.isqrt(size // dtype.itemsize) // 64 * 64
         shape = (2, edge, edge)
         pair = backend.view(memory, shape, dtype, layout(shape, dtype.itemsize))
         factor, out = pair[0], pair[1]
@@ -59,6 +61,7 @@ def _copy_rates(backend: Backend, stream: Stream, device: Array) -> tuple[float,
 def _best(stream: Stream, work: Callable[[], None]) -> float:
     times = []
     for _ in range(_REPEATS):
+        work()  # keeps the device busy while the timed call is on its way
         start = stream.mark()
         work()
         end = stream.mark()

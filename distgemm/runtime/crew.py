@@ -11,7 +11,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from distributed import Client
@@ -103,7 +103,7 @@ class Crew:
             )
         if usable < 1:
             raise DoesNotFit(f"a worker has {format_bytes(usable)} of memory free; free some")
-        rates = zip(*(astuple(profile.rates) for profile in profiles), strict=True)
+        rates = zip(*(vars(profile.rates).values() for profile in profiles), strict=True)
         return Hardware(
             backend=self.backend,
             device=profiles[0].device.name,

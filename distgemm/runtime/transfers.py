@@ -19,7 +19,8 @@ from distgemm.units import KiB, MiB
 
 # Two directions, and a reader that converts a chunk needs as much again beside its buffer.
 _BUFFERS_PER_THREAD = 4
-_BUFFER_BYTES = (64 * KiB, 8 * MiB)
+_BUFFER_BYTES = (64 * KiB, 16 * MiB)
+_LEAST_SHARE_BYTES = 4 * MiB
 LEAST_HOST_BYTES = _BUFFERS_PER_THREAD * _BUFFER_BYTES[0]
 
 
@@ -64,6 +65,8 @@ class Channel:
             threads, "distgemm-upload" if upload else "distgemm-download"
         )
         self._idle: list[Segment] = []  # as many as threads, so never empty when one asks
+        self._threads = threads
+        self._latest: Future[None] | None = None
         self._unlocks: list[Callable[[], None] | None] = []
         for _ in range(threads):
             buffer = Segment.create(buffer_bytes)
@@ -100,8 +103,14 @@ class Channel:
             finally:
                 self._idle.append(buffer)
 
-        parts = split(array.shape, self._buffer_bytes // array.dtype.itemsize, transposed)
-        return Transfer([self._pool.submit(move, part) for part in parts])
+        # Large chunks cost least, but when all threads are idle they do best to share this box.
+        chunk_bytes = self._buffer_bytes
+        if self._latest is None or self._latest.done():
+            chunk_bytes = min(chunk_bytes, max(_LEAST_SHARE_BYTES, array.nbytes // self._threads))
+        parts = split(array.shape, chunk_bytes // array.dtype.itemsize, transposed)
+        chunks = [self._pool.submit(move, part) for part in parts]
+        self._latest = chunks[-1]
+        return Transfer(chunks)
 
     def close(self) -> None:
         self._pool.shutdown()

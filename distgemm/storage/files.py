@@ -4,6 +4,7 @@ They use pread and pwrite rather than a mapping: mapped pages would count agains
 memory, and a full disk or a shortened file would kill it instead of raising an error.
 """
 
+import ctypes
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -15,13 +16,15 @@ from distgemm import dtypes
 from distgemm.dtypes import DType, HostArray
 from distgemm.errors import JobFailed
 from distgemm.geometry import Box, Shape, coalesce, is_transposed, span_bytes
-from distgemm.storage import libc
 from distgemm.storage.borrower import Borrower
 from distgemm.units import KiB
 
 # Reading through a gap this short costs less than another system call.
 _LONGEST_GAP_BYTES = 16 * KiB
 _SIEVE_BYTES = 512 * KiB
+
+_libc = ctypes.CDLL(None)
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class FileAccess:
                     "began with; leave it unchanged, and the same on every host, until the job ends"
                 )
             if self._store.writable:
-                libc.start_writeback(self._descriptor)
+                _start_writeback(self._descriptor)
         finally:
             os.close(self._descriptor)
 
@@ -129,6 +132,12 @@ class FileAccess:
             if not done:
                 raise JobFailed(f"{self._store.path} was shortened while the job was reading it")
             position, piece = position + done, piece[done:]
+
+
+def _start_writeback(descriptor: int) -> None:
+    """Send dirty pages on their way, so that the client's fsync has little left to wait for."""
+    whole_file = (ctypes.c_int64(0), ctypes.c_int64(0))
+    _libc.sync_file_range(descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)
 
 
 def _runs(packed: HostArray, strides: Shape) -> tuple[list[tuple[int, int]], int]:

@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from distgemm import dtypes
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import DoesNotFit, InvalidInput, JobFailed
@@ -64,7 +66,7 @@ class NewArray:
         return self._array if self._array.ndim else self._array[()]
 
     def open(self, lender: Lender) -> contextlib.AbstractContextManager[Store]:
-        self._array = allocation.result_array(self._spec)
+        self._array = np.empty(self._spec.shape, self._spec.dtype)
         return memory.offer(self._array, lender, writable=True)
 
     def save(self, values: HostArray) -> None:
@@ -107,7 +109,7 @@ class GivenArray:
             with target.offer(lender, writable=True) as store:
                 yield store
         elif target.file is None:
-            copy = allocation.result_array(self._spec)
+            copy = np.empty(self._spec.shape, self._spec.dtype)
             with memory.offer(copy, lender, writable=True) as store:
                 yield store
             self.save(copy)

@@ -1,0 +1,114 @@
+"""What only a GPU can show. The rest of the suite runs on it too."""
+
+import os
+import shutil
+import subprocess
+from importlib import resources
+
+import numpy as np
+import pytest
+
+import distgemm as dg
+from distgemm.runtime import gpus
+from tests.support import WORKERS, assert_close, assert_product, error, random, wide
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_kernels_compile(tmp_path, architecture):
+    sources = [p for p in resources.files("distgemm.backends.cuda").iterdir() if p.suffix == ".cu"]
+    assert sources
+    for source in sources:
+        flags = ["-std=c++17", f"-arch={architecture}", "-cubin", "-Werror=all-warnings"]
+        subprocess.run(["nvcc", *flags, "-o", tmp_path / "kernel.cubin", source], check=True)
+
+
+@pytest.mark.gpu
+def test_workers_are_dask_cuda_workers_with_one_gpu_each(engine):
+    def describe(dask_worker):
+        return type(dask_worker.data).__module__, os.environ["CUDA_VISIBLE_DEVICES"]
+
+    modules, devices = zip(*engine.client.run(describe).values(), strict=True)
+    assert all(module.startswith("dask_cuda") for module in modules)
+    assert sorted(devices) == sorted(gpus.assign(gpus.visible(os.environ), WORKERS))
+
+
+@pytest.mark.gpu
+def test_a_worker_computes_on_the_gpu_named_by_uuid_and_ignores_forced_tf32(monkeypatch, rng):
+    uuid = gpus._installed()[-1]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", uuid[:14])
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    a = random(rng, (1024, 1024))
+    with dg.Engine() as engine:
+        assert [p.device.identity for p in engine._crew.members().values()] == [uuid]
+        assert error(engine.matmul(a, a), wide(a) @ wide(a)) < 1e-5
+        assert engine.last_report.backend == "cuda"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [("f4", 2**28), ("f2", 2**27), ("u1", 2**27), ("f4", 2**33)]
+)
+def test_the_driver_sees_the_planned_memory_and_no_more(limited, rng, dtype, limit):
+    def watch():
+        """The least free memory on the GPU from now on, less what is free now."""
+        import threading
+
+        from cupy.cuda import runtime
+
+        free, stop = [runtime.memGetInfo()[0]], threading.Event()
+
+        def poll():
+            while not stop.wait(0.002):
+                free.append(runtime.memGetInfo()[0])
+
+        threading.Thread(target=poll, daemon=True).start()
+        runtime.watched = free, stop
+
+    def taken():
+        from cupy.cuda import runtime
+
+        free, stop = runtime.watched
+        stop.set()
+        return free[0] - min(free)
+
+    def release(dask_worker):
+        for station in dask_worker.extensions["distgemm"].values():
+            station.pipeline.release_if_idle(0)
+
+    engine = limited(workers=1, memory_limit=limit)
+    a = np.tile(random(rng, (1024, 8192), dtype), (8, 1))
+    plan, worker = engine.plan("matmul", a, a), list(engine._crew.members())
+    plan(a, a)  # cuBLAS loads its kernels on first use
+    engine.client.run(release)
+    engine.client.run(watch, workers=worker)
+    got = plan(a, a)
+    (used,) = engine.client.run(taken, workers=worker).values()
+    assert used <= limit
+    assert used == pytest.approx(plan.workspace_bytes, rel=0.1)
+    assert used == pytest.approx(engine.last_report.peak_bytes, abs=2**21)  # the driver's page
+    assert_product(got[-1:, -64:], a[-1:], a[:, -64:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "view",
+    [
+        np.s_[...],
+        np.s_[:, 100:900, 8:700],
+        np.s_[::-1],
+        np.s_[:, ::-1],
+        np.s_[:, ::2],
+        np.s_[..., ::2],
+    ],
+    ids=repr,
+)
+def test_views_of_shared_arrays(engine, rng, view):
+    """Some of these are pitched copies by the device, and the others must be staged."""
+    a, out = engine.empty((3, 1000, 1001), "f4"), engine.empty((3, 1000, 1001), "f4")
+    a[...], out[...] = random(rng, a.shape), 0
+    b = random(rng, (a[view].shape[-1],) * 2)
+    engine.matmul(a[view], b, out=out[view], tasks=4)
+    expected = np.zeros(out.shape)
+    expected[view] = wide(a[view]) @ wide(b)
+    assert_close(out, expected)

@@ -1,0 +1,27 @@
+"""The benchmark's check must be able to fail."""
+
+import numpy as np
+import pytest
+
+from distgemm.bench.checking import Reference, random_array
+from distgemm.bench.recorder import Recorder
+from distgemm.bench.results import Results
+from distgemm.bench.table import render
+
+
+@pytest.mark.parametrize("fault", [None, "element", "nan", "transposed", "unwritten"])
+def test_a_wrong_result_is_marked(fault):
+    a, b = (random_array((3, 200, 200), np.dtype("f4"), seed) for seed in (1, 2))
+    out, calls = a @ b, []
+
+    def multiply():
+        if fault != "unwritten" or not calls:  # right only in the warm-up
+            out[...] = (a @ b).swapaxes(1, 2) if fault == "transposed" else a @ b
+        out[2, 199, 199] += {"element": 5, "nan": np.nan}.get(fault, 0)
+        calls.append(1)
+        return out
+
+    results = Results()
+    timing = Recorder(results, "work", Reference(a, b), 1, True).time("contender", multiply, out)
+    assert timing.correct == (fault is None)
+    assert ("WRONG" in render(results)) == (fault is not None)

@@ -1,0 +1,159 @@
+"""The command line, as real processes."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import distgemm as dg
+from tests.support import BACKEND, ROOT, assert_close, assert_product, random, wait_until, wide
+
+
+@pytest.fixture(autouse=True)
+def directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", ROOT, prepend=os.pathsep)
+    np.save("a.npy", random(np.random.default_rng(1), (2, 30, 30)))
+    np.save("b.npy", random(np.random.default_rng(2), (30, 20)))
+
+
+@pytest.fixture
+def cluster(engine):
+    return f"--scheduler {engine.client.scheduler.address} --backend {BACKEND}"
+
+
+def command(line):
+    return [sys.executable, "-m", "distgemm", *line.split()]
+
+
+def run(line, status=0):
+    done = subprocess.run(command(line), capture_output=True, text=True, timeout=280)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def test_matmul_on_an_embedded_cluster():
+    done = run(
+        f"matmul a.npy b.npy -o c.npy --backend {BACKEND} --workers 2 --tasks 4 --report r.json"
+    )
+    assert_product(np.load("c.npy"), np.load("a.npy"), np.load("b.npy"))
+    with open("r.json") as file:
+        report = json.load(file)
+    assert (report["op"], report["backend"], report["workers"]) == ("matmul", BACKEND, 2)
+    assert done.stdout == ""
+    assert done.stderr.startswith("matmul: ")
+    assert done.stderr.count("\n") == 1
+
+
+def test_gemm(cluster):
+    np.save("c.npy", np.arange(20, dtype="f4"))
+    flags = "--alpha -2 --beta 5e-1 --trans-a t --out-dtype float64 --memory-limit 1MiB --quiet"
+    done = run(f"gemm a.npy b.npy c.npy -o c.npy {flags} {cluster}")
+    product = wide(np.load("a.npy")).swapaxes(1, 2) @ wide(np.load("b.npy"))
+    assert_close(np.load("c.npy"), -2 * product + np.arange(20) / 2, "f8")
+    assert (done.stdout, done.stderr) == ("", "")
+
+
+@pytest.mark.parametrize("points", ["zero.npy 1", "--a-zero-point 1,2 --b-zero-point 1"])
+def test_matmul_integer(cluster, points):
+    np.save("x.npy", np.array([[1, 2], [3, 4]], "u1"))
+    np.save("zero.npy", np.array([1, 2], "u1"))
+    run(f"matmul-integer x.npy x.npy {points} -o c.npy {cluster}")
+    np.testing.assert_array_equal(np.load("c.npy"), np.array([[2, 3], [4, 7]], "i4"), strict=True)
+
+
+def test_dry_run_prints_the_plan_and_writes_no_result(cluster):
+    done = run(f"matmul a.npy b.npy -o c.npy --dry-run --tasks 2 --report plan.json {cluster}")
+    assert "2x30x30 float32" in done.stdout
+    assert "workspace" in done.stdout
+    with open("plan.json") as file:
+        assert json.load(file)["tasks"] >= 2
+    assert sorted(os.listdir()) == ["a.npy", "b.npy", "plan.json"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("matmul b.npy a.npy -o c.npy", "(30, 20)"),
+        ("matmul a.npy missing.npy -o c.npy", "missing.npy"),
+        ("matmul a.npy b.npy", "--out"),
+        ("matmul a.npy b.npy -o c.npy --memory-limit much", "memory_limit is 'much'"),
+        ("matmul a.npy b.npy -o c.npy --report a.npy", "also an operand"),
+        ("matmul a.npy b.npy -o c.npy --report no/r.json", "does not exist"),
+        ("gemm a.npy b.npy -o c.npy --alpha two", "not a number"),
+        ("multiply a.npy b.npy", "No such command"),
+    ],
+)
+def test_bad_input_exits_with_2(line, message):
+    done = run(line, status=2)
+    assert message in done.stderr
+    assert done.stdout == ""
+    assert sorted(os.listdir()) == ["a.npy", "b.npy"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (None, 1)]
+)
+def test_a_stopped_or_failed_job_keeps_the_old_output(cluster, tmp_path, fault, status):
+    np.save("a.npy", np.ones((2000, 2000)))
+    line = f"matmul a.npy a.npy -o b.npy --memory-limit 128KiB --tasks 1000 {cluster}"
+    with subprocess.Popen(
+        command(line),
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # shells may ignore it
+    ) as process:
+        wait_until(lambda: any(p.stat().st_blocks > 64 for p in tmp_path.glob(".*.partial")))
+        if fault is None:
+            os.truncate("a.npy", 200)
+        else:
+            process.send_signal(fault)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == status
+    assert np.load("b.npy").shape == (30, 20)
+    assert sorted(os.listdir()) == ["a.npy", "b.npy"]
+
+
+def test_a_terminal_gets_a_progress_bar(cluster):
+    ours, theirs = pty.openpty()
+    line = f"matmul a.npy b.npy -o c.npy --tasks 2 --progress --name [bold]job {cluster}"
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100", "PYTHONUTF8": "1"}
+    subprocess.run(command(line), stderr=theirs, env=environment, check=True)
+    shown = b""
+    while b"moved" not in shown:
+        shown += os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    for part in ("[bold]job", "━", "100%", "2/2 tasks"):
+        assert part in shown.decode()
+
+
+def test_version_and_help_import_nothing_heavy():
+    assert run("--version").stdout == f"distgemm {dg.__version__}\n"
+    arguments = [sys.executable, "-X", "importtime", "-m", "distgemm", "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "matmul-integer" in done.stdout
+    assert "numpy" not in done.stderr
+
+
+def test_demo(cluster):
+    assert "Checked against float64" in run(f"demo {cluster}").stdout
+
+
+def test_bench():
+    done = run(f"bench --quick --repeats 1 --backend {BACKEND} -o bench.json")
+    with open("bench.json") as file:
+        results = json.load(file)
+    ours = [timing for timing in results["timings"] if timing["contender"].startswith("distgemm")]
+    assert len(ours) == (13 if BACKEND == "cuda" else 2)
+    assert all(0 < timing["error"] < timing["bound"] for timing in ours)
+    assert results["skipped"] == []
+    assert results["comparisons"]
+    for comparison in results["comparisons"]:
+        assert f"{comparison['speedup']:.2f}x" in done.stdout

@@ -1,0 +1,105 @@
+"""The planner alone, for hardware that need not exist."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from distgemm import DoesNotFit, Spec, dtypes
+from distgemm.geometry import index
+from distgemm.ops.base import Abilities
+from distgemm.ops.products import gemm, matmul
+from distgemm.planning.cuts import Grid, Order
+from distgemm.planning.hardware import TRAITS, Hardware, Rates
+from distgemm.planning.plan import make_plan
+
+GiB = 2**30
+
+
+def hardware(backend="cuda", workers=1, memory=60 * GiB):
+    tensor_cores = Abilities(frozenset([dtypes.INT8, *dtypes.HALVES]), accumulates=True)
+    abilities = tensor_cores if backend == "cuda" else Abilities()
+    return Hardware(backend, "test", workers, memory, abilities, TRAITS[backend].reference)
+
+
+def square(edge, dtype="f4"):
+    return matmul(Spec((edge, edge), dtype), Spec((edge, edge), dtype))
+
+
+@pytest.mark.parametrize(
+    ("side", "band", "ramp"), itertools.product([0, 1], [1, 2, 3, 9], [1, 2, 9])
+)
+def test_every_order_covers_the_output_once(side, band, ramp):
+    op = matmul(Spec((2, 3, 1, 7, 4), "f4"), Spec((2, 1, 2, 4, 5), "f4"))
+    grid, covered = Grid(op, (1, 2, 1, 2, 2), 4), np.zeros(op.space, int)
+    for number in range(grid.tiles):
+        covered[index(Order(side, band, ramp).locate(grid, number))] += 1
+    assert np.all(covered == 1)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_plans_keep_their_limits(seed):
+    rng = np.random.default_rng(seed)
+    batch, m, n, k = (int(2 ** rng.uniform(0, top)) for top in (12, 18, 18, 18))
+    dtype = dtypes.SUPPORTED[rng.integers(len(dtypes.SUPPORTED))]
+    batches = [(batch,) * (rng.random() < 0.5) for _ in "abc"]
+    shapes = [(*x, *y) for x, y in zip(batches, [(m, k), (k, n), (m, n)], strict=True)]
+    op = gemm(*(Spec(shape, dtype) for shape in shapes), beta=int(rng.integers(2)))
+    memory, tasks = int(2 ** rng.uniform(17, 36)), int(2 ** rng.uniform(0, 10))
+    plan = make_plan(
+        op, hardware(["cpu", "cuda"][seed % 2], int(rng.integers(1, 9)), memory), tasks
+    )
+
+    assert 0 < plan.workspace_bytes <= memory
+    assert plan.tasks >= min(tasks, math.prod(op.space))
+    sizes = plan.cuts.footprint
+    assert max(*sizes.panels, *sizes.prepared, sizes.output, *sizes.scratch) < 2**31
+    assert plan.traffic_bytes >= plan.traffic_lower_bound_bytes
+    assert 0 < plan.predicted_seconds < math.inf
+    shares = [plan.share(worker) for worker in range(plan.workers)]
+    assert [share.start for share in shares] == [0, *(share.stop for share in shares[:-1])]
+    assert shares[-1].stop == plan.tasks
+    assert all(shares)
+    assert plan.tiles_of(plan.tasks - 1).stop == plan.cuts.grid.tiles
+
+
+def test_with_room_to_spare_everything_moves_once():
+    plan = make_plan(square(16384), hardware())
+    assert plan.traffic_bytes == plan.traffic_lower_bound_bytes == 3 * GiB
+    assert plan.cuts.grid.tiles > 1  # or nothing could overlap
+    assert plan.bottleneck == "compute"
+    assert make_plan(square(16384, "f2"), hardware()).bottleneck == "upload"
+
+
+@pytest.mark.parametrize("workers", [2, 8, 64])
+def test_workers_get_shares_that_are_nearly_square(workers):
+    plan = make_plan(square(65536), hardware(workers=workers))
+    assert plan.workers == workers
+    assert plan.traffic_bytes < 1.5 * plan.traffic_lower_bound_bytes
+
+
+def test_the_batch_is_cut_first():
+    spec = Spec((4096, 256, 256), "f4")
+    plan = make_plan(matmul(spec, spec), hardware(workers=4))
+    assert (plan.cuts.grid.tile[1:], plan.cuts.grid.step) == ((256, 256), 256)
+
+
+def test_a_small_job_is_one_task():
+    plan = make_plan(square(64), hardware(workers=8))
+    assert (plan.workers, plan.tasks, plan.cuts.grid.tiles) == (1, 1, 1)
+
+
+def test_measured_rates_size_the_tasks_but_not_the_tiles():
+    fast = hardware()
+    slow = replace(fast, rates=Rates(*(rate / 10 for rate in vars(fast.rates).values())))
+    plans = [make_plan(square(32768), machine) for machine in (fast, slow)]
+    assert plans[0].cuts == plans[1].cuts
+    assert plans[1].tasks > 5 * plans[0].tasks
+    assert plans[1].predicted_seconds == pytest.approx(10 * plans[0].predicted_seconds, rel=0.1)
+
+
+def test_a_job_that_cannot_fit_is_refused_with_both_figures():
+    with pytest.raises(DoesNotFit, match=r"at least 6\.0 KiB.*memory_limit is 4\.0 KiB"):
+        make_plan(square(1000), hardware("cpu", memory=4096))

@@ -1,0 +1,133 @@
+"""The embedded cluster, as scripts and notebooks meet it."""
+
+import json
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+import threadpoolctl
+from dask.system import cpu_count
+
+import distgemm as dg
+from distgemm.runtime import gpus
+from tests.support import BACKEND, WORKERS, output_of, python, random, wait_until
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(running, processes))
+
+
+def test_a_script_without_a_main_guard_keeps_its_environment(tmp_path):
+    code = """
+        import asyncio, json, os, sys
+        before = dict(os.environ)
+        import dask, distributed, numpy as np, psutil
+        import distgemm as dg
+
+        print("once")
+        config = json.dumps(dask.config.config, default=repr)
+        assert dg.matmul(np.ones((9, 9)), np.ones(9))[0] == 9
+        assert not psutil.Process().children(), "a small product started the default engine"
+
+        async def cell():  # a notebook runs its cells inside an event loop
+            return dg.matmul(np.ones((1500, 1500), "f4"), np.ones((1500, 1500), "f4"))
+
+        assert np.all(asyncio.run(cell()) == 1500)
+        assert dict(os.environ) == before
+        assert json.dumps(dask.config.config, default=repr) == config
+        assert distributed.client._get_global_client() is None
+        assert not {"cupy", "nvmath", "dask_cuda"} & set(sys.modules)
+        print(json.dumps([p.pid for p in psutil.Process().children(recursive=True)]))
+    """
+    out, err = output_of(python(code, tmp_path, cwd=tmp_path))
+    first, pids = out.splitlines()
+    assert (first, err) == ("once", "")
+    assert len(json.loads(pids)) >= 2
+    assert not alive(psutil.Process(pid) for pid in json.loads(pids) if psutil.pid_exists(pid))
+    assert os.listdir(tmp_path) == ["script.py"]
+
+
+def test_workers_die_with_a_killed_client(tmp_path):
+    code = f"""
+        import time, distgemm as dg
+        engine = dg.Engine(backend={BACKEND!r}, workers=1)
+        print("ready", flush=True)
+        time.sleep(200)
+    """
+    with python(code, tmp_path, env={"TMPDIR": str(tmp_path)}) as client:
+        assert client.stdout.readline() == "ready\n"
+        family = psutil.Process(client.pid).children(recursive=True)
+        client.kill()
+    assert len(family) >= 2
+    wait_until(lambda: not alive(family), 20)
+    assert not list(tmp_path.glob("distgemm-*"))
+
+
+def test_everything_listens_on_loopback(engine):
+    host = psutil.Process(engine.client.run_on_scheduler(os.getpid))
+    listening = [
+        connection.laddr.ip
+        for process in (host, *host.children(recursive=True))
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    ]
+    assert len(listening) > WORKERS
+    assert set(listening) == {"127.0.0.1"}
+
+
+@pytest.mark.skipif(BACKEND != "cpu", reason="for CPU workers")
+def test_cpu_workers_share_the_cores_out(engine):
+    def blas_threads():
+        return max(
+            i["num_threads"] for i in threadpoolctl.threadpool_info() if i["user_api"] == "blas"
+        )
+
+    assert set(engine.client.run(blas_threads).values()) == {max(1, cpu_count() // WORKERS)}
+
+
+@pytest.mark.skipif(BACKEND != "cpu" or os.path.exists("/dev/nvidiactl"), reason="needs no GPU")
+def test_auto_warns_of_a_gpu_that_it_cannot_use(monkeypatch):
+    monkeypatch.setattr(gpus, "_installed", lambda: ["GPU-1234"])  # listed, but not really there
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.warns(UserWarning, match="using CPU workers although there is a GPU"):
+        engine = dg.Engine(workers=1)
+    with engine:
+        assert (engine.backend, engine.matmul([2], [3])) == ("cpu", 6)
+
+
+def test_beta_is_applied_once_when_a_worker_is_killed(rng):
+    a, c = random(rng, (900, 900), "f8"), random(rng, (900, 900), "f8")
+    with dg.Engine(backend=BACKEND, workers=2, memory_limit="256KiB") as engine:
+        expected = engine.gemm(a, a, c, beta=0.5, tasks=48)
+        victim, pid = next(iter(engine.client.run(os.getpid).items()))
+
+        def finished():
+            counts = engine.client.run(
+                lambda dask_worker: dask_worker.state.executed_count, workers=[victim]
+            )
+            return counts[victim]
+
+        before = finished()
+        job = engine.submit("gemm", a, a, c, beta=0.5, out=c, tasks=48)
+        wait_until(lambda: finished() >= before + 2)
+        os.kill(pid, signal.SIGKILL)
+        assert job.result() is c
+        assert job.report.retries >= 1
+        np.testing.assert_array_equal(c, expected)
+
+        wait_until(lambda: len(engine._crew.members(fresh=True)) == 2)  # the nanny has replaced it
+        engine.matmul(a[:64], a[:, :64], tasks=4)
+        assert engine.last_report.workers == 2
+
+        job = engine.submit("matmul", a, a)
+        os.kill(engine.client.run_on_scheduler(os.getpid), signal.SIGKILL)
+        with pytest.raises(dg.JobFailed, match="scheduler"):
+            job.result(timeout=150)

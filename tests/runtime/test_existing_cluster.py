@@ -1,0 +1,148 @@
+"""Clusters that the engine did not start, made with Dask's own commands."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from distributed import Client
+
+import distgemm as dg
+from tests.support import (
+    BACKEND,
+    ROOT,
+    assert_product,
+    output_of,
+    python,
+    random,
+    saved,
+    wait_until,
+)
+
+LOOPBACK = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+
+
+@pytest.fixture(scope="module")
+def scheduler_file(tmp_path_factory):
+    """Two workers of one thread each, as Dask starts them by default on GPUs."""
+    directory = tmp_path_factory.mktemp("cluster")
+    path = directory / "scheduler.json"
+    worker = ["cuda", "worker"] if BACKEND == "cuda" else ["worker", "--nthreads", "1"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([ROOT, *sys.path])}
+    with contextlib.ExitStack() as stack, open(directory / "log", "w") as log:
+        for command in (["scheduler", "--port", "0"], worker, worker):
+            arguments = [
+                sys.executable,
+                "-m",
+                "dask",
+                *command,
+                "--scheduler-file",
+                path,
+                *LOOPBACK,
+            ]
+            process = subprocess.Popen(
+                arguments, env=environment, stdout=log, stderr=log, cwd=directory
+            )
+            stack.callback(process.wait, 60)
+            stack.callback(process.terminate)
+        with Client(scheduler_file=str(path), set_as_default=False, timeout=60) as client:
+            client.wait_for_workers(2, timeout=100)
+        yield path
+
+
+@pytest.fixture
+def client(scheduler_file):
+    with Client(scheduler_file=str(scheduler_file), set_as_default=False) as client:
+        yield client
+
+
+def stations(client):
+    return sum(
+        client.run(lambda dask_worker: len(dask_worker.extensions.get("distgemm", ()))).values()
+    )
+
+
+@pytest.mark.parametrize("way", ["file", "address", "bare address", "client"])
+def test_the_cluster_is_used_and_left_running(scheduler_file, client, rng, way):
+    address = json.loads(scheduler_file.read_text())["address"]
+    ways = {
+        "file": scheduler_file,
+        "address": address,
+        "bare address": address[6:],
+        "client": client,
+    }
+    a = random(rng, (6, 100, 100))
+    with dg.Engine(ways[way], BACKEND) as engine:
+        assert_product(engine.matmul(a, a, tasks=6), a, a)
+        assert (engine.last_report.workers, engine.last_report.backend) == (2, BACKEND)
+    assert client.submit(abs, -1).result() == 1
+    assert stations(client) == 0
+
+
+def test_workers_limits_how_many_are_used(client):
+    with dg.Engine(client, BACKEND, workers=1) as engine:
+        engine.matmul(np.eye(8), np.eye(8), tasks=4)
+        assert engine.last_report.workers == 1
+    with pytest.raises(dg.BackendUnavailable, match=r"has 2 workers after 0\.2 s, but 3"):
+        dg.Engine(client, workers=3, wait_seconds=0.2)
+
+
+def test_a_killed_client_frees_the_workers(scheduler_file, client, tmp_path):
+    code = f"""
+        import sys, numpy as np, distgemm as dg
+        engine, a = dg.Engine(sys.argv[1], {BACKEND!r}, memory_limit="128KiB"), np.ones((3000, 3000))
+        job = engine.submit("matmul", a, a)
+        print("running", flush=True)
+        job.result()
+    """
+    with python(code, tmp_path, scheduler_file) as process:
+        assert process.stdout.readline() == "running\n"
+        assert stations(client) == 2
+        process.kill()
+    wait_until(lambda: stations(client) == 0, 20)
+
+
+def test_a_cluster_object_and_the_callers_default_client(tmp_path):
+    code = """
+        import numpy as np, distgemm as dg
+        from distributed import Client, LocalCluster, default_client
+
+        with LocalCluster(2, 1, processes=False, dashboard_address="127.0.0.1:0") as cluster:
+            mine, a = Client(cluster), np.ones((40, 40))
+            with dg.Engine(cluster, "cpu") as engine:
+                assert np.all(engine.matmul(a, a, tasks=4) == 40)
+                assert engine.last_report.workers == 2
+            tasks = cluster.scheduler.n_tasks
+            assert np.all(dg.matmul(a, a, tasks=2) == 40)
+            assert cluster.scheduler.n_tasks == tasks
+            assert default_client() is mine
+            mine.close()
+        print("done")
+    """
+    assert output_of(python(code, tmp_path))[0] == "done\n"
+
+
+def test_workers_out_of_the_clients_reach_take_files_only(client, tmp_path, monkeypatch):
+    from distgemm.storage.lender import Lender
+
+    def unreachable(self, start=Lender.__init__):
+        start(self)
+        self.close()
+
+    monkeypatch.setattr(Lender, "__init__", unreachable)
+    a = saved(tmp_path / "a.npy", np.ones((30, 30)))
+    with dg.Engine(client, BACKEND) as engine:
+        assert np.all(np.load(engine.matmul(a, a, out=tmp_path / "c.npy", tasks=4)) == 30)
+        with pytest.raises(dg.BackendUnavailable, match=r"this process's memory.*\.npy files"):
+            engine.matmul(a, a)
+
+
+def test_no_scheduler_at_the_address():
+    with socket.socket() as reserved:  # bound, so that nobody else answers there
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(dg.BackendUnavailable, match="no Dask scheduler answers"):
+            dg.Engine(f"tcp://127.0.0.1:{reserved.getsockname()[1]}")

@@ -1,0 +1,41 @@
+"""The socket through which workers reach a client's arrays."""
+
+import numpy as np
+import pytest
+
+from distgemm import JobFailed
+from distgemm.storage.borrower import Borrower
+from distgemm.storage.lender import Lender
+from distgemm.storage.segments import Segment
+
+
+@pytest.fixture
+def ends():
+    lender = Lender()
+    borrower = Borrower(lender.address, lambda memory: None)
+    yield lender, borrower
+    borrower.close()
+    lender.close()
+
+
+def test_nothing_is_written_after_a_loan_or_to_an_input(ends):
+    lender, borrower = ends
+    array, staged = np.zeros(4), Segment.create(4096).array((2,), np.dtype("f8"))
+    staged[...] = 7
+    with lender.lend(array, writable=True) as loan:
+        borrower.copy("write", loan, (range(1, 3),), staged)
+    with pytest.raises(JobFailed, match="the job is over"):
+        borrower.copy("write", loan, (range(2, 4),), staged)
+    with lender.lend(array, writable=False) as loan:
+        with pytest.raises(JobFailed, match="an input cannot be written"):
+            borrower.copy("write", loan, (range(2, 4),), staged)
+        borrower.copy("read", loan, (range(2, 4),), staged)
+    assert array.tolist() == [0, 7, 7, 0]
+    assert staged.tolist() == [7, 0]
+
+
+def test_a_closed_client_is_out_of_reach(ends):
+    lender, borrower = ends
+    assert borrower.watch_client(lambda: None)
+    lender.close()
+    assert not borrower.watch_client(lambda: None)
