@@ -146,7 +146,7 @@ def test_cuda_without_a_gpu(monkeypatch, engine):
     with pytest.raises(dg.BackendUnavailable, match="no GPU is visible"):
         dg.Engine(backend="cuda")
     if BACKEND == "cpu" and not os.path.exists("/dev/nvidiactl"):
-        with pytest.raises(dg.BackendUnavailable, match="no usable worker.*no GPU is visible"):
+        with pytest.raises(dg.BackendUnavailable, match=r"no usable worker.*no GPU is visible"):
             dg.Engine(engine.client, backend="cuda")
 
 

@@ -29,7 +29,7 @@ def square(edge, dtype="f4"):
 
 
 @pytest.mark.parametrize(
-    ("side", "band", "ramp"), itertools.product([0, 1], [1, 2, 3, 9], [1, 2, 9])
+    ("side", "band", "ramp"), [*itertools.product([0, 1], [1, 2, 3, 9], [1, 2, 9])]
 )
 def test_every_order_covers_the_output_once(side, band, ramp):
     op = matmul(Spec((2, 3, 1, 7, 4), "f4"), Spec((2, 1, 2, 4, 5), "f4"))
@@ -101,5 +101,6 @@ def test_measured_rates_size_the_tasks_but_not_the_tiles():
 
 
 def test_a_job_that_cannot_fit_is_refused_with_both_figures():
-    with pytest.raises(DoesNotFit, match=r"at least 6\.0 KiB.*memory_limit is 4\.0 KiB"):
+    """Two slots for each of a, b and out, and one for the product, at 16 x 16 float32 each."""
+    with pytest.raises(DoesNotFit, match=r"at least 7\.0 KiB.*memory_limit is 4\.0 KiB"):
         make_plan(square(1000), hardware("cpu", memory=4096))

@@ -94,7 +94,8 @@ def test_workers_limits_how_many_are_used(client):
 def test_a_killed_client_frees_the_workers(scheduler_file, client, tmp_path):
     code = f"""
         import sys, numpy as np, distgemm as dg
-        engine, a = dg.Engine(sys.argv[1], {BACKEND!r}, memory_limit="128KiB"), np.ones((3000, 3000))
+        engine = dg.Engine(sys.argv[1], {BACKEND!r}, memory_limit="128KiB")
+        a = np.ones((3000, 3000))
         job = engine.submit("matmul", a, a)
         print("running", flush=True)
         job.result()
@@ -111,7 +112,7 @@ def test_a_cluster_object_and_the_callers_default_client(tmp_path):
         import numpy as np, distgemm as dg
         from distributed import Client, LocalCluster, default_client
 
-        with LocalCluster(2, 1, processes=False, dashboard_address="127.0.0.1:0") as cluster:
+        with LocalCluster(n_workers=2, processes=False, dashboard_address="127.0.0.1:0") as cluster:
             mine, a = Client(cluster), np.ones((40, 40))
             with dg.Engine(cluster, "cpu") as engine:
                 assert np.all(engine.matmul(a, a, tasks=4) == 40)

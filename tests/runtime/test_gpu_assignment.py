@@ -36,7 +36,7 @@ def test_settings_that_hide_every_gpu(setting):
 
 
 def test_eight_real_workers_each_see_their_own_gpu_alone(monkeypatch):
-    """CPU workers, since there are no eight GPUs: this follows the assignment into the processes."""
+    """Follows the assignment into the processes. They are CPU workers, for want of eight GPUs."""
     setting = ",".join([UUIDS[7], *"6543", UUIDS[2], *"10"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
     cluster = EmbeddedCluster("cpu", gpus.assign(gpus.select(setting, UUIDS), None), 200)
