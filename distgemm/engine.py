@@ -3,9 +3,7 @@
 import contextlib
 import math
 import numbers
-import os
 import threading
-import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -14,7 +12,7 @@ import numpy as np
 from distributed import Client
 
 from distgemm.dtypes import HostArray, Spec
-from distgemm.errors import BackendUnavailable, InvalidInput
+from distgemm.errors import InvalidInput
 from distgemm.events import Listener, Report
 from distgemm.monitor.progress import ProgressBar, is_terminal
 from distgemm.planning import plan as planning
@@ -22,6 +20,7 @@ from distgemm.request import RUN_OPTIONS, Request, make_request
 from distgemm.runtime.connection import connect
 from distgemm.runtime.crew import Wishes
 from distgemm.runtime.job import Job
+from distgemm.runtime.lifetime import Lifetime
 from distgemm.runtime.transfers import LEAST_HOST_BYTES
 from distgemm.storage.allocation import shared_array
 from distgemm.storage.outputs import Output
@@ -56,13 +55,9 @@ class Engine:
     ) -> None:
         wishes = _wishes(backend, workers, memory_limit, host_memory_limit, wait_seconds)
         self.last_report: Report | None = None
-        self._lock = threading.Lock()
-        self._owner = os.getpid()
-        self._jobs: set[Job] = set()
         with contextlib.ExitStack() as cleanup:
             self._crew = connect(cluster, wishes, cleanup)
-            # An engine that is dropped, or still open at exit, takes its workers with it.
-            self._close = weakref.finalize(self, _close, self._owner, self._jobs, cleanup.pop_all())
+            self._lifetime = Lifetime(self, cleanup.pop_all())
 
     @property
     def client(self) -> Client:
@@ -120,8 +115,7 @@ class Engine:
 
     def close(self) -> None:
         """Cancel running jobs and stop what the engine started. Results stay valid."""
-        with self._lock:
-            self._close()
+        self._lifetime.end()
 
     def __enter__(self) -> Self:
         return self
@@ -130,42 +124,29 @@ class Engine:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Engine: {self.backend}{'' if self._close.alive else ', closed'}>"
-
-    def _check_open(self) -> None:
-        if not self._close.alive:
-            raise BackendUnavailable("this engine is closed; start a new one")
-        if self._owner != os.getpid():
-            raise BackendUnavailable("an engine cannot be used after a fork; start a new one")
+        return f"<Engine: {self.backend}{', closed' if self._lifetime.ended else ''}>"
 
     def _plan(self, request: Request, output: Output | None) -> planning.Plan:
-        self._check_open()
+        self._lifetime.check()
         direct = request.has_data and output is not None and not output.staged
         staged = not direct or any(operand.staged for operand in request.inputs()[:2])
         return planning.make_plan(request.op, self._crew.hardware(), request.tasks, staged)
 
     def _job(self, request: Request, plan: planning.Plan | None = None) -> Job:
-        self._check_open()
+        self._lifetime.check()
         inputs, output = request.inputs(), request.output()
         plan = plan or self._plan(request, output)
         listeners: list[Listener] = []
         if request.progress or (request.progress is None and is_terminal()):
             expected_long = request.progress or plan.predicted_seconds > _LONG_JOB_SECONDS
             listeners.append(ProgressBar(0 if expected_long else _LONG_JOB_SECONDS))
-        job = Job(self._crew, plan, inputs, output, request.name, listeners)
-        with self._lock:
-            self._check_open()
-            self._jobs.add(job)
-        return job
+        return Job(self._crew, plan, inputs, output, request.name, listeners)
 
     def _remember(self, report: Report) -> None:
         self.last_report = report
 
     def _see_through(self, job: Job) -> None:
-        try:
-            job._run(self._remember)
-        finally:
-            self._jobs.discard(job)
+        job._run(self._lifetime.covering(job), self._remember)
 
     def _run(self, request: Request, plan: planning.Plan | None = None) -> Any:
         job = self._job(request, plan)
@@ -186,7 +167,7 @@ class Plan(planning.Plan):
         if fixed := [key for key in options if key not in (*RUN_OPTIONS, *specs)]:
             raise InvalidInput(f"{fixed[0]} cannot be given to a finished plan; make a new plan")
         request = make_request(self.op.name, operands, {**keywords, **options})
-        if request.op != self.op:
+        if request.specs != specs:
             name = next(k for k in (*specs, *request.specs) if specs.get(k) != request.specs.get(k))
             raise InvalidInput(
                 f"{name} is {request.specs.get(name, 'absent')}, but the plan was made for "
@@ -220,10 +201,3 @@ def _wishes(
         host_memory_bytes=host_bytes,
         wait_seconds=float(wait_seconds),
     )
-
-
-def _close(owner: int, jobs: set[Job], cleanup: contextlib.ExitStack) -> None:
-    if os.getpid() == owner:
-        with cleanup:
-            for job in list(jobs):
-                job.cancel()

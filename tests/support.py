@@ -99,11 +99,14 @@ def random_cuts(rng):
 
     def choose(op, hardware):
         grid = Grid(op, tuple(edge(n, 4) for n in op.space), edge(op.depth, 5))
+        base = slots.streaming(grid, hardware)
+        order = Order(int(rng.integers(2)), int(rng.integers(1, 5)), int(rng.integers(1, 4)))
+        together = int(rng.integers(1, 3)) if base.footprint.independent else 1
         return replace(
-            slots.streaming(grid, hardware),
-            order=Order(int(rng.integers(2)), int(rng.integers(1, 5)), int(rng.integers(1, 4))),
+            base,
+            order=replace(order, together=together),
             panel_slots=tuple(int(rng.choice([1, 2, 3, 9])) for _ in op.inputs),
-            output_slots=int(rng.integers(1, 4)),
+            output_slots=together**2 + int(rng.integers(3)),
         )
 
     return choose

@@ -196,3 +196,24 @@ def test_progress_without_a_terminal_is_plain_lines(engine, capsys):
     assert out == ""
     assert err.splitlines()[-1].startswith("[red]x\\x1b[2J: 100% 4/4 tasks")
     assert "\x1b" not in err
+
+
+def test_closing_an_engine_cancels_its_jobs(engine, tmp_path):
+    a = np.ones((2000, 2000))
+    with dg.Engine(engine.client, BACKEND, memory_limit="128KiB") as other:
+        jobs = [other.submit("matmul", a, a, out=tmp_path / f"{i}.npy") for i in range(2)]
+    for job in jobs:
+        with pytest.raises(dg.JobCancelled):
+            job.result(timeout=30)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_dropped_engine_closes_itself(engine):
+    def stations(dask_worker):
+        return set(dask_worker.extensions["distgemm"])
+
+    other = dg.Engine(engine.client, BACKEND)
+    name = other._crew.engine
+    assert all(name in found for found in engine.client.run(stations).values())
+    del other
+    wait_until(lambda: not any(name in found for found in engine.client.run(stations).values()), 20)

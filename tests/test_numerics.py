@@ -151,3 +151,9 @@ def test_one_call_gives_the_same_bits_on_every_engine_and_from_every_place(
 def test_subnormal_numbers_survive(api, dtype, tiny):
     zeros, c = np.zeros((2, 2), dtype), np.full((2, 2), tiny, dtype)
     assert np.all(wide(api.gemm(zeros, zeros, c, beta=3)) == 3 * tiny)
+
+
+def test_small_complex128_matrices_do_without_3m_and_say_so(engine, rng):
+    a = random(rng, (500, 8, 8), "c16")
+    assert_product(engine.matmul(a, a, precision="3m"), a, a)
+    assert engine.last_report.precision == "full"

@@ -7,7 +7,10 @@ from distgemm.backends.base import Array
 
 
 class Kernel(Protocol):
-    """Computes the tiles of one job, one after another, on one thread."""
+    """Computes the tiles of one job, on one thread.
+
+    The steps of different tiles alternate only if the footprint calls them independent.
+    """
 
     def prepare(self, port: int, panel: Array, spare: Array) -> Array:
         """Turn a panel that has just arrived into what `step` takes, in place or in `spare`."""

@@ -71,6 +71,7 @@ class Footprint:
     prepared: Shape  # by input: what the kernel makes of it and keeps beside it
     output: int
     scratch: Shape
+    independent: bool  # whether a tile keeps nothing in scratch from one step to the next
 
 
 @dataclass(frozen=True)

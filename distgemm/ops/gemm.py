@@ -12,6 +12,8 @@ from distgemm.ops.arithmetic import Arithmetic
 from distgemm.ops.base import Abilities, Axes, Footprint, Method, Port
 
 ZERO_POINTS = ("a_zero_point", "b_zero_point")
+# complex128 has no batched 3M routine, and a call for each matrix pays only for large ones.
+_SMALLEST_LOOPED_3M = 256**3
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,10 @@ class Gemm:
 
     def arithmetic(self, abilities: Abilities) -> Arithmetic:
         factors = (self.inputs[0].dtype, self.inputs[1].dtype)
-        return _choose(factors, self.work, self.output.dtype, self.precision, abilities)
+        small = math.prod(self.space[-2:]) * self.depth < _SMALLEST_LOOPED_3M
+        looped = self.precision == "3m" and self.work == dtypes.COMPLEX128
+        precision = "full" if looped and small else self.precision
+        return _choose(factors, self.work, self.output.dtype, precision, abilities)
 
     def method(self, abilities: Abilities) -> Method:
         chosen = self.arithmetic(abilities)
@@ -74,7 +79,7 @@ class Gemm:
         total = padded_bytes(recipe.total_shape(tile), recipe.total.itemsize)
         product = padded_bytes(recipe.product_shape(tile), recipe.arithmetic.product.itemsize)
         scratch = (0 if recipe.sums_in_output else total, product if recipe.adds_apart else 0)
-        return Footprint(tuple(panels), tuple(prepared), output, scratch)
+        return Footprint(tuple(panels), tuple(prepared), output, scratch, recipe.sums_in_output)
 
 
 _choose = lru_cache(maxsize=256)(arithmetic.choose)

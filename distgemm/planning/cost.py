@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from distgemm.geometry import Shape, ceil_div
-from distgemm.ops.base import Method, Op
-from distgemm.planning.cuts import Cuts
+from distgemm.ops.base import Method, Op, Port
+from distgemm.planning.cuts import Cuts, Grid
 from distgemm.planning.hardware import Hardware, Rates, Traits
 
 _ISSUE_SECONDS = 400e-6  # Python's time to start one step, while the device works on others
@@ -24,60 +24,32 @@ class Cost:
 
 def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: int) -> Cost:
     """The cost when `workers` workers each take one run of the tiles."""
-    grid, op = cuts.grid, cuts.grid.op
+    grid, op, order = cuts.grid, cuts.grid.op, cuts.order
     if not grid.tiles:
         return Cost(0, 0.0, "overhead", 0.0)
-    share = ceil_div(grid.tiles, workers)
+    share, steps = ceil_div(grid.tiles, workers), grid.steps
     part = share / grid.tiles
     loads = _loads(cuts, workers)
-    box, terms = tuple(map(range, grid.tile)), next(grid.ranges())
-
-    def copy_seconds(port: int) -> float:
-        """Time to move an input, or with -1 the output, once."""
-        operand = (*op.inputs, op.output)[port]
-        run = operand.dtype.itemsize
-        for cut, length in zip(
-            op.region(operand, box, terms)[::-1], operand.shape[::-1], strict=True
-        ):
-            run *= max(1, len(cut))
-            if len(cut) < length:
-                break
-        return operand.nbytes * (1 + traits.row_bytes[port == -1] / run) / rates.link_bytes
-
-    once = [copy_seconds(port) for port in range(len(op.inputs))]
+    once = [_copy_bytes(grid, port, traits.row_bytes[0]) / rates.link_bytes for port in op.inputs]
     upload = part * sum(seconds * times for seconds, times in zip(once, loads, strict=True))
-    download = part * copy_seconds(-1)
-    compute = part * method.flops / (rates.flops(method) * _efficiency(cuts, traits))
-    touched = (
-        grid.steps * sum(cuts.footprint.panels[:2]) + (2 * grid.steps - 1) * cuts.footprint.output
+    download = part * _copy_bytes(grid, op.output, traits.row_bytes[1]) / rates.link_bytes
+    touched = steps * sum(cuts.footprint.panels[:2]) + (2 * steps - 1) * cuts.footprint.output
+    compute = share * steps * _GAP_SECONDS + max(
+        part * method.flops / (rates.flops(method) * _efficiency(cuts, traits)),
+        share * touched / traits.memory_bytes_per_second,
     )
-    compute = max(compute, share * touched / traits.memory_bytes_per_second)
-    compute += share * grid.steps * _GAP_SECONDS
-    overhead = share * grid.steps * _ISSUE_SECONDS
+    overhead = share * steps * _ISSUE_SECONDS
 
     tile_compute, tile_download = compute / share, download / share
-    batches = grid.count(op.axes.batch)
-    order = cuts.order
+    height, batches = min(order.band, share), grid.count(op.axes.batch)
     held, streamed = (once[s] / (batches * grid.sides[s]) for s in (order.side, 1 - order.side))
-
-    def stall(lines: float, along: float) -> float:
-        """Compute's idle time until the panels of the first `lines` x `along` tiles are there."""
-        done = lines * along - along + 1 - 1 / grid.steps
-        return lines * held + along * streamed - done * tile_compute
-
-    worst = min(order.ramp, max(1, ((held + streamed) / tile_compute + 1) / 2))
-    height = min(order.band, share)
-    head = max((held + streamed) / grid.steps, stall(worst, worst), stall(height, order.ramp))
+    head = _idle_at_start(cuts, height, held, streamed, tile_compute)
+    first_tile = tile_compute * (1 + (order.together**2 - 1) * (1 - 1 / steps))
     # After the last panel: one step of each tile that waited for it, then their downloads.
-    tail = tile_compute / grid.steps + tile_download
-    tail += (height - 1) * max(tile_compute, tile_download)
-    paths = {
-        "compute": head + compute + tile_download,
-        "upload": upload + tail,
-        "download": head + tile_compute + download,
-        "overhead": overhead,
-    }
-    seconds = max(paths.values()) + _CONTENTION * overhead
+    tail = tile_compute / steps + tile_download + (height - 1) * max(tile_compute, tile_download)
+    seconds = _CONTENTION * overhead + max(
+        head + compute + tile_download, upload + tail, head + first_tile + download, overhead
+    )
     if traits.copies_steal_time:
         seconds += (upload + download + overhead) / 2
     busy = {"compute": compute, "upload": upload, "download": download}
@@ -87,8 +59,41 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
         traffic_bytes=round(traffic) + op.output.nbytes,
         seconds=seconds + _DISPATCH_SECONDS,
         bottleneck=max(busy, key=busy.__getitem__),
-        step_seconds=tile_compute / grid.steps,
+        step_seconds=tile_compute / steps,
     )
+
+
+def _copy_bytes(grid: Grid, port: Port, row_bytes: int) -> float:
+    """The size of an operand, plus `row_bytes` for each contiguous run in which it moves."""
+    region = grid.op.region(port, tuple(map(range, grid.tile)), next(grid.ranges()))
+    run = port.dtype.itemsize
+    for cut, length in zip(region[::-1], port.shape[::-1], strict=True):
+        run *= max(1, len(cut))
+        if len(cut) < length:
+            break
+    return port.nbytes * (1 + row_bytes / run)
+
+
+def _idle_at_start(cuts: Cuts, height: int, held: float, streamed: float, tile: float) -> float:
+    """How long compute waits in all for the panels of the first band.
+
+    `held` and `streamed` are the seconds to upload one line of panels, and `tile` to compute one.
+    """
+    steps, ramp, together = cuts.grid.steps, cuts.order.ramp, cuts.order.together
+
+    def idle(lines: float, along: float, undone: float) -> float:
+        """When the panels of `lines` x `along` tiles are there, with `undone` tiles waiting."""
+        return lines * held + along * streamed - (lines * along - undone) * tile
+
+    worst = max(1, ((held + streamed) / tile + 1) / 2)  # the square's edge at the longest wait
+    edge = min(worst, together)
+    waits = [idle(edge, edge, edge) / steps, idle(together, together, together / steps)]
+    if ramp > together:
+        edge = min(max(worst, together + 1), ramp)
+        waits.append(idle(edge, edge, edge - 1 + 1 / steps))
+    if height > ramp:
+        waits.append(idle(height, ramp, ramp - 1 + 1 / steps))
+    return max(waits)
 
 
 def traffic_lower_bound_bytes(op: Op, hardware: Hardware, workers: int) -> int:

@@ -62,12 +62,24 @@ class Order:
     With `side` 0, rows of tiles are taken `band` at a time and a band is walked column by column:
     its left panels stay on the device while the right ones stream past. `side` 1 swaps the two.
     A band opens with a square that grows to the edge `ramp`, because that brings the most work
-    for the first panels uploaded.
+    for the first panels uploaded. The tiles up to the edge `together` take each step together,
+    which brings that gain from the first step on.
     """
 
     side: int = 0
     band: int = 1
     ramp: int = 1
+    together: int = 1
+
+    def groups(self, grid: Grid, tiles: range) -> Iterator[list[Box]]:
+        """A run of tiles, in the groups that take their steps together."""
+        length, start = grid.sides[1 - self.side], tiles.start
+        while start < tiles.stop:
+            in_batch = start % math.prod(grid.sides)
+            left_in_square = self.together**2 - in_batch % (self.band * length)
+            stop = min(tiles.stop, start + max(1, left_in_square))
+            yield [self.locate(grid, number) for number in range(start, stop)]
+            start = stop
 
     def locate(self, grid: Grid, number: int) -> Box:
         lines, length = grid.sides[self.side], grid.sides[1 - self.side]
@@ -99,9 +111,6 @@ class Cuts:
     output_slots: int
     library_bytes: int
     abilities: Abilities  # those that the footprint counts on; a worker may have more
-
-    def tile(self, number: int) -> Box:
-        return self.order.locate(self.grid, number)
 
     def slot_bytes(self, port: int) -> int:
         return aligned(self.footprint.panels[port]) + aligned(self.footprint.prepared[port])

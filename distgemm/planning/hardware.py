@@ -45,7 +45,7 @@ class Traits:
 
 TRAITS = {
     "cuda": Traits(
-        reference=Rates(750e12, 51e12, 61e12, link_bytes=25e9, staging_bytes=25e9),
+        reference=Rates(750e12, 51e12, 61e12, link_bytes=20e9, staging_bytes=20e9),
         memory_bytes_per_second=1.5e12,
         granule=1024,
         half_speed_edge=16,

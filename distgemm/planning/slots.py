@@ -10,6 +10,7 @@ from distgemm.planning.cuts import Cuts, Grid, Order, aligned
 from distgemm.planning.hardware import Hardware
 
 _LONGEST_RAMP = 8
+_LARGEST_TOGETHER = 4
 _MOST_SPARE_SLOTS = 32
 
 
@@ -52,6 +53,18 @@ def holding(base: Cuts, hardware: Hardware, workers: int) -> Iterator[Cuts]:
         cuts = replace(base, order=Order(side, band, ramp), panel_slots=tuple(slots))
         if cuts.workspace_bytes <= hardware.memory_bytes:
             yield cuts
+            yield from _stepping_together(cuts, hardware, share)
+
+
+def _stepping_together(cuts: Cuts, hardware: Hardware, share: int) -> Iterator[Cuts]:
+    """Variants in which a square of tiles takes its steps together, each in its own output slot."""
+    if cuts.grid.steps == 1 or not cuts.footprint.independent:
+        return
+    for edge in range(2, min(cuts.order.ramp, _LARGEST_TOGETHER) + 1):
+        order = replace(cuts.order, together=edge)
+        variant = replace(cuts, order=order, output_slots=min(share, edge * edge + 2))
+        if variant.workspace_bytes <= hardware.memory_bytes:
+            yield variant
 
 
 def with_lookahead(cuts: Cuts, hardware: Hardware, workers: int) -> Cuts:

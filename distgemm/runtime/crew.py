@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 
 from distributed import Client
 
-from distgemm.errors import BackendUnavailable, DoesNotFit
+from distgemm.errors import BackendUnavailable
 from distgemm.planning.hardware import Hardware, Rates
 from distgemm.runtime import station
 from distgemm.runtime.station import Profile, Settings, Survey
 from distgemm.storage.lender import Lender
-from distgemm.units import format_bytes, format_count
+from distgemm.units import format_count
 from distgemm.version import VERSION
 
 T = TypeVar("T")
@@ -31,6 +31,7 @@ _SCHEDULER_SECONDS = 60.0  # how long a scheduler may take to answer
 _STOP_SECONDS = 30.0  # how long a worker may take to stop a job
 # By default the workers on a device use this part of it, and the rest is for operands in memory.
 _DEFAULT_MEMORY_SHARE = {"cuda": 0.75, "cpu": 0.25}
+_FREE_MEMORY_SHARE = 0.95  # of what was free at the start, whatever the limit
 
 
 @dataclass(frozen=True)
@@ -90,25 +91,13 @@ class Crew:
             self.assemble()
         profiles = list(self.members().values())
         sharing = Counter(profile.device.identity for profile in profiles)
-        share = _DEFAULT_MEMORY_SHARE[self.backend]
-        usable = min(
-            min(share * p.device.total_bytes, 0.9 * p.device.free_bytes)
-            / sharing[p.device.identity]
-            for p in profiles
-        )
-        limit = self.wishes.memory_bytes
-        if limit is not None:  # a limit may exceed the default share, but not the device
-            usable = min(
-                limit, *(0.95 * p.device.free_bytes / sharing[p.device.identity] for p in profiles)
-            )
-        if usable < 1:
-            raise DoesNotFit(f"a worker has {format_bytes(usable)} of memory free; free some")
+        memory = min(self._memory_bytes(p, sharing[p.device.identity]) for p in profiles)
         rates = zip(*(vars(profile.rates).values() for profile in profiles), strict=True)
         return Hardware(
             backend=self.backend,
             device=profiles[0].device.name,
             workers=len(profiles),
-            memory_bytes=int(usable),
+            memory_bytes=max(1, int(memory)),
             abilities=functools.reduce(operator.and_, (profile.abilities for profile in profiles)),
             rates=Rates(*map(statistics.median, rates)),
         )
@@ -137,6 +126,16 @@ class Crew:
                 f"the Dask scheduler does not answer ({type(error).__name__}: {error}); "
                 "check that it runs, and start a new engine"
             ) from None
+
+    def _memory_bytes(self, profile: Profile, sharers: int) -> float:
+        """The working memory of a worker that shares its device with others, `sharers` in all."""
+        free = _FREE_MEMORY_SHARE * profile.device.free_bytes / sharers
+        if self.wishes.memory_bytes is not None:
+            return min(free, self.wishes.memory_bytes)
+        default = _DEFAULT_MEMORY_SHARE[self.backend] * profile.device.total_bytes / sharers
+        if self.backend == "cpu" and profile.dask_limit_bytes:
+            default = min(default, _DEFAULT_MEMORY_SHARE["cpu"] * profile.dask_limit_bytes)
+        return min(free, default)
 
     def _threads(self) -> dict[str, int]:
         async def ask() -> dict[str, int]:
@@ -184,7 +183,12 @@ class Crew:
             if self.backend == "cpu" and not self._dedicated:
                 cores = min(cores, threads[address])
             settings[address] = Settings(
-                self.engine, self.backend, self.lender.address, cores, self.wishes.host_memory_bytes
+                self.engine,
+                self.backend,
+                self.lender.address,
+                cores,
+                self.wishes.host_memory_bytes,
+                found.dask_limit_bytes,
             )
         opened = self._run(station.open_station, new, self.wishes.wait_seconds, settings)
         for address, profile in opened.items():

@@ -35,6 +35,12 @@ class EmbeddedCluster:
         settings = {"backend": backend, "gpus": list(gpus), "parent": self._owner, "reply": reply}
         paths = (os.path.abspath(path) for path in sys.path if path)
         package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([*paths, package])}
+        # Dask's GPU monitor crashes on forms of CUDA_VISIBLE_DEVICES that CUDA accepts.
+        if backend == "cuda":
+            environment["CUDA_VISIBLE_DEVICES"] = str(gpus[0])
+        else:
+            environment["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
         with open(listen, "rb") as replies:
             try:
                 self._process = subprocess.Popen(
@@ -42,7 +48,7 @@ class EmbeddedCluster:
                     stdin=subprocess.PIPE,
                     stdout=self._log,
                     stderr=self._log,
-                    env={**os.environ, "PYTHONPATH": os.pathsep.join([*paths, package])},
+                    env=environment,
                     pass_fds=[reply],
                     start_new_session=True,  # Ctrl-C is for the client to handle
                 )

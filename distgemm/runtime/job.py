@@ -66,7 +66,9 @@ class Job:
         self._done.wait()
         return isinstance(self._error, JobCancelled)
 
-    def _run(self, on_report: Callable[[Report], None]) -> None:
+    def _run(
+        self, scope: contextlib.AbstractContextManager[None], on_report: Callable[[Report], None]
+    ) -> None:
         """Do the job on the calling thread, and keep its outcome for `result`."""
         plan, start = self.plan, time.perf_counter()
         op, backend = plan.op, plan.hardware.backend
@@ -76,7 +78,7 @@ class Job:
                     self.id, self.name, op.name, backend, plan.precision, plan.tasks, op.flops
                 )
             )
-            with contextlib.ExitStack() as opened:
+            with scope, contextlib.ExitStack() as opened:
                 lender = self._crew.lender
                 sources = tuple(opened.enter_context(x.offer(lender)) for x in self._inputs)
                 sink = opened.enter_context(self._output.open(lender))

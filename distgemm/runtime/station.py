@@ -21,7 +21,7 @@ from distgemm.ops.base import Abilities
 from distgemm.planning.hardware import Rates
 from distgemm.runtime import calibration, gpus
 from distgemm.runtime.pipeline import Pipeline
-from distgemm.runtime.transfers import size_staging
+from distgemm.runtime.transfers import LEAST_HOST_BYTES, size_staging
 from distgemm.storage.borrower import Borrower
 from distgemm.version import VERSION
 
@@ -38,6 +38,7 @@ class Survey:
     cores: int
     gpu_problem: str | None  # why the CUDA back end cannot run there
     has_gpu: bool
+    dask_limit_bytes: int | None  # near which Dask pauses or kills the worker
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Settings:
     lender: str
     cores: int  # this worker's part of its host
     host_memory_bytes: int | None
+    dask_limit_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Profile:
     abilities: Abilities
     rates: Rates
     reaches_client: bool
+    dask_limit_bytes: int | None
 
 
 class Station:
@@ -63,17 +66,20 @@ class Station:
         self._closed = threading.Event()
         with contextlib.ExitStack() as cleanup:
             backend = open_backend(settings.backend)
-            if settings.backend == "cpu":
-                cleanup.enter_context(threadpoolctl.threadpool_limits(settings.cores, "blas"))
             borrower = self.borrower = Borrower(settings.lender, backend.lock)
             cleanup.callback(borrower.close)
             threads, buffer_bytes = size_staging(
                 min(settings.cores, _MOST_COPY_THREADS[settings.backend]),
-                settings.host_memory_bytes,
+                settings.host_memory_bytes or _default_staging_bytes(settings.dask_limit_bytes),
             )
             self.pipeline = Pipeline(backend, borrower, threads, buffer_bytes)
             cleanup.callback(self.pipeline.close)
             stages = self.pipeline.stages
+            if settings.backend == "cpu":  # OpenMP keeps its count per thread
+                limits = stages.compute.submit(
+                    threadpoolctl.threadpool_limits, settings.cores, "blas"
+                )
+                cleanup.callback(limits.result().restore_original_limits)
             rates = stages.compute.submit(
                 calibration.measure, settings.backend, backend, stages.calculator, threads
             ).result()
@@ -81,7 +87,13 @@ class Station:
             self._cleanup = cleanup.pop_all()
         stations[settings.engine] = self
         self._cleanup.callback(stations.pop, settings.engine, None)
-        self.profile = Profile(device, backend.abilities, rates, borrower.watch_client(self.close))
+        self.profile = Profile(
+            device,
+            backend.abilities,
+            rates,
+            borrower.watch_client(self.close),
+            settings.dask_limit_bytes,
+        )
         threading.Thread(target=self._tidy, name="distgemm-tidy", daemon=True).start()
 
     def close(self) -> None:
@@ -92,6 +104,10 @@ class Station:
     def _tidy(self) -> None:
         while not self._closed.wait(_IDLE_SECONDS / 2):
             self.pipeline.release_if_idle(_IDLE_SECONDS)
+
+
+def _default_staging_bytes(dask_limit_bytes: int | None) -> int | None:
+    return dask_limit_bytes and max(LEAST_HOST_BYTES, dask_limit_bytes // 4)
 
 
 class Stations(dict[str, Station]):
@@ -107,9 +123,10 @@ class Stations(dict[str, Station]):
             station.close()
 
 
-def survey() -> Survey:
+def survey(dask_worker: Any) -> Survey:
     present, problem = gpus.inspect(os.environ)
-    return Survey(VERSION, socket.gethostname(), cpu_count(), problem, present)
+    limit = dask_worker.memory_manager.memory_limit
+    return Survey(VERSION, socket.gethostname(), cpu_count(), problem, present, limit)
 
 
 async def open_station(settings: dict[str, Settings], dask_worker: Any) -> Profile:

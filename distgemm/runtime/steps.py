@@ -17,8 +17,11 @@ from distgemm.ops.base import Port, Role
 from distgemm.runtime.transfers import Channel, Transfer
 from distgemm.runtime.workspace import Assignment, Launched, OutputSlot, Panel, Workspace
 from distgemm.storage.base import Access, Store
+from distgemm.units import MiB
 
 _MOST_STEPS_AHEAD = 96
+# Enough to occupy every copying thread. Queueing more only keeps them from the GIL.
+_MOST_BYTES_AHEAD = 384 * MiB
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class Stages:
 
 @dataclass(frozen=True)
 class _Tile:
-    box: Box  # of the output
+    box: Box  # of the operation's space
+    region: Box  # of the output
     array: Array
     slot: OutputSlot
 
@@ -50,33 +54,24 @@ class Task:
         self._sources, self._sink = sources, sink
         self._op = assignment.cuts.grid.op
         self._steps: deque[Future[Launched]] = deque()
+        # Steps that needed an upload, each with the bytes uploaded up to and for it.
+        self._waiting: deque[tuple[int, Future[Launched]]] = deque(maxlen=_MOST_STEPS_AHEAD)
+        self._uploaded_bytes = self._downloaded_bytes = 0
         self.kernel_seconds = 0.0
-        self.traffic_bytes = 0
+
+    @property
+    def traffic_bytes(self) -> int:
+        return self._uploaded_bytes + self._downloaded_bytes
 
     def issue(self, tiles: range) -> None:
         """Queue every step. One task at a time may do this."""
-        op, cuts, outputs = self._op, self._assignment.cuts, self._workspace.outputs
-        for box in map(cuts.tile, tiles):
-            outputs.rotate()
-            region = op.region(op.output, box, range(0))
-            array = self._view(outputs[0].buffer, op.output, self._assignment.sink, region)
-            tile = _Tile(region, array, outputs[0])
-            self.traffic_bytes += array.nbytes
+        cuts = self._assignment.cuts
+        for boxes in cuts.order.groups(cuts.grid, tiles):
+            assert len(boxes) <= cuts.output_slots
+            group = [self._begin(box) for box in boxes]
             for terms in cuts.grid.ranges():
-                self._workspace.check()
-                first, last = terms.start == 0, terms.stop == op.depth
-                panels = [
-                    self._fetch(number, op.region(port, box, terms))
-                    if (last if port.role is Role.TILE else terms)
-                    else None
-                    for number, port in enumerate(op.inputs)
-                ]
-                step = self._stages.compute.submit(self._launch, tile, panels, first, last)
-                self._steps.append(step)
-                for panel in filter(None, panels):
-                    panel.last_use = step
-                if len(self._steps) > _MOST_STEPS_AHEAD:
-                    self._retire()
+                for tile in group:
+                    self._queue_step(tile, terms)
 
     def finish(self) -> None:
         """Wait until every tile has been written."""
@@ -93,6 +88,35 @@ class Task:
             slot.download.settle()
         with contextlib.suppress(Exception):  # a broken device repeats the first error
             self._stages.backend.synchronize()
+
+    def _begin(self, box: Box) -> _Tile:
+        op, outputs = self._op, self._workspace.outputs
+        outputs.rotate()
+        region = op.region(op.output, box, range(0))
+        array = self._view(outputs[0].buffer, op.output, self._assignment.sink, region)
+        self._downloaded_bytes += array.nbytes
+        return _Tile(box, region, array, outputs[0])
+
+    def _queue_step(self, tile: _Tile, terms: range) -> None:
+        self._workspace.check()
+        op, before = self._op, self._uploaded_bytes
+        first, last = terms.start == 0, terms.stop == op.depth
+        panels = [
+            self._fetch(number, op.region(port, tile.box, terms))
+            if (last if port.role is Role.TILE else terms)
+            else None
+            for number, port in enumerate(op.inputs)
+        ]
+        step = self._stages.compute.submit(self._launch, tile, panels, first, last)
+        self._steps.append(step)
+        for panel in filter(None, panels):
+            panel.last_use = step
+        if self._uploaded_bytes > before:
+            self._waiting.append((self._uploaded_bytes, step))
+            while self._uploaded_bytes - self._waiting[0][0] > _MOST_BYTES_AHEAD:
+                self._waiting.popleft()[1].result()
+        if len(self._steps) > _MOST_STEPS_AHEAD:
+            self._retire()
 
     def _retire(self) -> None:
         step = self._steps[0].result()
@@ -114,7 +138,7 @@ class Task:
         upload = self._stages.uploads.start(self._sources[number], box, array, free, stop)
         panels.popitem(last=False)
         panel = panels[box] = Panel(old.buffer, old.spare, array, upload)
-        self.traffic_bytes += array.nbytes
+        self._uploaded_bytes += array.nbytes
         return panel
 
     def _launch(
@@ -136,7 +160,7 @@ class Task:
             if not last:
                 return Launched(start, end, Transfer())
             tile.slot.download = self._stages.downloads.start(
-                self._sink, tile.box, tile.array, end, workspace.stop
+                self._sink, tile.region, tile.array, end, workspace.stop
             )
             return Launched(start, end, tile.slot.download)
         except BaseException as error:

@@ -34,8 +34,10 @@ def square(edge, dtype="f4"):
 def test_every_order_covers_the_output_once(side, band, ramp):
     op = matmul(Spec((2, 3, 1, 7, 4), "f4"), Spec((2, 1, 2, 4, 5), "f4"))
     grid, covered = Grid(op, (1, 2, 1, 2, 2), 4), np.zeros(op.space, int)
-    for number in range(grid.tiles):
-        covered[index(Order(side, band, ramp).locate(grid, number))] += 1
+    for run in (range(2), range(2, 19), range(19, grid.tiles)):
+        for group in Order(side, band, ramp, min(2, ramp)).groups(grid, run):
+            for box in group:
+                covered[index(box)] += 1
     assert np.all(covered == 1)
 
 
@@ -96,7 +98,7 @@ def test_measured_rates_size_the_tasks_but_not_the_tiles():
     slow = replace(fast, rates=Rates(*(rate / 10 for rate in vars(fast.rates).values())))
     plans = [make_plan(square(32768), machine) for machine in (fast, slow)]
     assert plans[0].cuts == plans[1].cuts
-    assert plans[1].tasks > 5 * plans[0].tasks
+    assert plans[1].tasks == plans[1].cuts.grid.tiles > 3 * plans[0].tasks
     assert plans[1].predicted_seconds == pytest.approx(10 * plans[0].predicted_seconds, rel=0.1)
 
 

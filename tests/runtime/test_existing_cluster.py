@@ -31,7 +31,11 @@ def scheduler_file(tmp_path_factory):
     """Two workers of one thread each, as Dask starts them by default on GPUs."""
     directory = tmp_path_factory.mktemp("cluster")
     path = directory / "scheduler.json"
-    worker = ["cuda", "worker"] if BACKEND == "cuda" else ["worker", "--nthreads", "1"]
+    worker = (
+        ["cuda", "worker"]
+        if BACKEND == "cuda"
+        else ["worker", "--nthreads=1", "--memory-limit=1GiB"]
+    )
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([ROOT, *sys.path])}
     with contextlib.ExitStack() as stack, open(directory / "log", "w") as log:
         for command in (["scheduler", "--port", "0"], worker, worker):
@@ -81,6 +85,13 @@ def test_the_cluster_is_used_and_left_running(scheduler_file, client, rng, way):
         assert (engine.last_report.workers, engine.last_report.backend) == (2, BACKEND)
     assert client.submit(abs, -1).result() == 1
     assert stations(client) == 0
+
+
+@pytest.mark.skipif(BACKEND != "cpu", reason="Dask's limit is on host memory")
+def test_plans_stay_well_under_dasks_own_limit(client):
+    spec = dg.Spec((50_000, 50_000), "f8")
+    with dg.Engine(client, BACKEND) as engine:
+        assert engine.plan("matmul", spec, spec).workspace_bytes <= 2**28
 
 
 def test_workers_limits_how_many_are_used(client):

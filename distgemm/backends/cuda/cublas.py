@@ -24,8 +24,6 @@ _TYPED = {
 }
 # (0, 1) in each type that alpha and beta can have. cuBLAS reads them through pointers.
 _SCALARS = {dtype: np.array([0, 1], dtype) for dtype in (*_TYPED, dtypes.INT32)}
-# complex128 has no batched 3M routine, and a call per matrix pays only for large ones.
-_SMALLEST_LOOPED_3M = 256**3
 
 
 class Cublas:
@@ -51,9 +49,7 @@ class Cublas:
         batch = sorted(coalesce(out.shape[:-2], *between))
         count, strides = batch.pop() if batch else (1, (0, 0, 0))
         looped = precision == "3m" and out.dtype == dtypes.COMPLEX128
-        if looped and count > 1 and m * n * a.shape[-1] < _SMALLEST_LOOPED_3M:
-            looped = False
-        if looped:
+        if looped:  # this routine has no batched form
             batch.append((count, strides))
         step_c, step_a, step_b = (s // x.itemsize for s, x in zip(strides, arrays, strict=True))
 
