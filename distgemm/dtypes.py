@@ -57,6 +57,13 @@ def is_complex(dtype: DType) -> bool:
     return dtype.kind == "c"
 
 
+def holds(result: DType, product: DType) -> bool:
+    """Whether `result` keeps the fractions and imaginary parts of `product`, if it has any."""
+    return (is_complex(result) or not is_complex(product)) and (
+        is_integer(product) or not is_integer(result)
+    )
+
+
 def promote(*dtypes: DType) -> DType:
     """`numpy.result_type`, with float32 standing in where bfloat16 has no common type."""
     try:

@@ -52,7 +52,9 @@ def _run(request: Request) -> Any:
 def _default_engine() -> Engine:
     global _engine
     with _lock:
-        if _engine is None:
+        if (
+            _engine is None or _engine.client.status != "running"
+        ):  # its cluster may have been killed
             _engine = Engine()
         return _engine
 

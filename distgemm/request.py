@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput
 from distgemm.ops.base import Op
@@ -78,7 +80,9 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
         elif isinstance(value, Spec):
             specs[key] = value
         else:
-            operands[key] = resolve(key, entry.fit_literal(key, value, specs))
+            operands[key] = resolve(
+                key, entry.fit_literal(key, value, specs, keywords.get("out_dtype"))
+            )
             specs[key] = operands[key].spec
 
     rest = {key: value for key, value in keywords.items() if key not in operand_names}
@@ -119,5 +123,5 @@ def _check_options(options: Mapping[str, Any]) -> None:
             raise InvalidInput(f"{key} is not available in this version of distgemm; leave it out")
     if not isinstance(options.get("name"), str | None):
         raise InvalidInput(f"name is {options['name']!r}; give a string")
-    if options.get("progress") not in (None, True, False):
+    if not isinstance(options.get("progress"), int | np.bool_ | None):
         raise InvalidInput(f"progress is {options['progress']!r}; give True, False or None")

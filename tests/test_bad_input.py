@@ -45,6 +45,11 @@ A, I8 = np.ones((2, 2), "f4"), np.ones((2, 3), "i1")
         ("matmul", (A, A), {"out": "missing/c.npy"}, "directory of missing/c.npy does not exist"),
         ("matmul", (A, A), {"out": "."}, "not a regular file"),
         ("matmul", (A, A), {"out": "c.zarr"}, "cannot write"),
+        ("matmul", (A, A), {"out": "c.h5:data"}, "cannot write"),
+        ("matmul", (A, A), {"progress": A}, "progress is"),
+        ("gemm", (A, A, 1e39), {}, "c is outside the range of float32"),
+        ("gemm", (A, A, 10**400), {}, "c is outside the range of float32"),
+        ("gemm", (I8, I8.T, 1000), {}, "c is outside the range of int8"),
         ("matmul", (A, A), {"out": "c" * 300}, "too long"),
         ("gemm", (I8, I8), {"trans_a": True, "trans_b": "T"}, r"\(2, 3\), transposed, and"),
         ("gemm", (A, A), {"trans_a": "H"}, "trans_a is 'H'"),
@@ -148,6 +153,12 @@ def test_cuda_without_a_gpu(monkeypatch, engine):
     if BACKEND == "cpu" and not os.path.exists("/dev/nvidiactl"):
         with pytest.raises(dg.BackendUnavailable, match=r"no usable worker.*no GPU is visible"):
             dg.Engine(engine.client, backend="cuda")
+
+
+@pytest.mark.parametrize("shape", [(1,) * 70, (0, 2**70), -1, (2.5,)])
+def test_shapes_of_shared_arrays(engine, shape):
+    with pytest.raises(dg.InvalidInput, match="shape"):
+        engine.empty(shape)
 
 
 def test_errors_are_also_the_standard_ones():

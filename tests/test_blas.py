@@ -89,6 +89,8 @@ def test_interleaved_outputs_and_a_strided_buffer():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"c": np.zeros(8, "i4")}, "c is int32, which cannot hold a float64 product"),
+        ({"engine": "gpu"}, "engine is 'gpu'"),
         ({"lda": 1}, "lda is 1.*at least 2"),
         ({"m": -1}, "m is -1"),
         ({"k": 2.0}, "k is 2.0"),

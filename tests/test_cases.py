@@ -106,11 +106,12 @@ def test_output_overlaps_an_input(engine, tmp_path, place):
     assert {p.name for p in tmp_path.iterdir()} <= {"a.npy"}
 
 
+@pytest.mark.parametrize("disguise", [np.asarray, np.from_dlpack])
 @pytest.mark.parametrize("source", ["path", "r", "c"])
-def test_output_is_another_map_of_an_input_file(limited, tmp_path, source):
+def test_output_is_another_map_of_an_input_file(limited, tmp_path, source, disguise):
     path = saved(tmp_path / "a.npy", np.ones((300, 300)))
     a = path if source == "path" else np.load(path, source)
-    limited(memory_limit="256KiB").matmul(a, a, out=np.load(path, "r+"), tasks=9)
+    limited(memory_limit="256KiB").matmul(a, a, out=disguise(np.load(path, "r+")), tasks=9)
     assert np.all(np.load(path) == 300)
 
 

@@ -157,3 +157,15 @@ def test_small_complex128_matrices_do_without_3m_and_say_so(engine, rng):
     a = random(rng, (500, 8, 8), "c16")
     assert_product(engine.matmul(a, a, precision="3m"), a, a)
     assert engine.last_report.precision == "full"
+
+
+def test_a_number_for_c_is_as_precise_as_the_result(api):
+    half, byte = np.ones((1, 1), "f2"), np.ones((1, 1), "i1")
+    assert api.gemm(half, half, 70000.0, out_dtype="f4") == 70001
+    assert api.gemm(half, half, 0.1, out_dtype="f4") == np.float32(1.1)
+    assert api.gemm(byte, byte, 1000, out_dtype="i4") == 1001
+
+
+def test_a_real_scale_leaves_the_parts_of_an_infinity_apart(api):
+    one = np.ones((1, 1), "c8")
+    assert api.gemm(one, one, one * 0 + np.inf, beta=2) == complex(np.inf, 0)

@@ -82,7 +82,12 @@ class CpuCalculator:
                 wide = values.astype(np.int64).view(np.uint64)
                 return wide * np.uint64(int(scale.real) % 2**64)
             wide = values.astype(dtypes.promote(values.dtype, dtypes.FLOAT64))
-            return wide if scale == 1 else wide * scale
+            if scale.imag or not dtypes.is_complex(wide.dtype):
+                return wide if scale == 1 else wide * scale
+            # The parts stay apart, so that an infinity in one does not spoil the other.
+            wide.real *= scale.real
+            wide.imag *= scale.real
+            return wide
 
         for target, (first, second, third) in _chunks(out, x, times, plus):
             value = widen(first.conj() if conjugate else first, alpha)

@@ -27,7 +27,9 @@ for command in (*operations.COMMANDS, bench.bench, demo.demo):
 
 def main() -> NoReturn:
     warnings.showwarning = _show_warning
-    signal.signal(signal.SIGTERM, _terminate)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _terminate)
     try:
         status = program.main(prog_name="distgemm", standalone_mode=False)
     except click.ClickException as error:
@@ -39,6 +41,9 @@ def main() -> NoReturn:
     except DistgemmError as error:
         tell(f"distgemm: error: {error}")
         status = FAILED if isinstance(error, JobFailed) else BAD_INPUT
+    except OSError as error:
+        tell(f"distgemm: error: {error}")
+        status = FAILED
     sys.exit(status or 0)
 
 

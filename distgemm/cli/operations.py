@@ -45,6 +45,8 @@ def matmul(a: str, b: str, **flags: Any) -> None:
 @_job_options
 def gemm(a: str, b: str, c: str | None, **flags: Any) -> None:
     """alpha * op(A) @ op(B) + beta * C of .npy files."""
+    if c is None and flags["beta"]:
+        tell("distgemm: warning: --beta has no effect without C")
     _run("gemm", (a, b, c), **flags)
 
 
@@ -84,6 +86,8 @@ def _run(
 ) -> None:
     if flags["out"] is None and not dry_run:
         raise click.UsageError("Missing option '-o' / '--out'.", click.get_current_context())
+    if flags["out"] == "-":
+        raise click.UsageError("The result cannot go to standard output; give -o a file name.")
     from distgemm.engine import Engine
     from distgemm.request import make_request
 

@@ -106,20 +106,32 @@ def matmul_integer(
     return replace(op, name="matmul_integer", inputs=op.inputs + points)
 
 
-def fit_literal(name: str, value: Any, earlier: Mapping[str, Spec]) -> Any:
-    """Give a number for `c`, or a zero point in memory, the type that the factors imply."""
-    if not {"a", "b"} <= earlier.keys():
-        return value
+def fit_literal(name: str, value: Any, earlier: Mapping[str, Spec], out_dtype: Any) -> Any:
+    """Give a number for `c`, or a zero point in memory, the type that the product implies."""
     if name == "c" and type(value) in (int, float, complex):
-        common = dtypes.promote(earlier["a"].dtype, earlier["b"].dtype)
-        if dtypes.is_integer(common) and isinstance(value, int):
-            return _narrowed(name, np.asarray(value), common)
-        return np.asarray(value, dtypes.supported(name, np.result_type(common, value)))
+        return _addend(value, dtypes.promote(earlier["a"].dtype, earlier["b"].dtype), out_dtype)
     if name in ZERO_POINTS and isinstance(value, np.ndarray | np.generic | int | list | tuple):
         owner = earlier[name[0]].dtype
         if dtypes.is_integer(owner) and _holds_integers(value):
             return _narrowed(name, np.asarray(value), owner)
     return value
+
+
+def _addend(value: complex, common: DType, out_dtype: Any) -> dtypes.HostArray:
+    """As in NumPy, a plain number does not widen the result. It is as precise as the result."""
+    if out_dtype is not None:
+        result = dtypes.supported("out_dtype", out_dtype)
+        wider = dtypes.promote(common, result)
+        if dtypes.is_integer(wider) or not dtypes.is_integer(result):
+            common = wider
+    dtype = np.result_type(common, value)
+    try:
+        with np.errstate(over="raise"):
+            return np.asarray(value, dtype)
+    except (OverflowError, FloatingPointError):
+        raise InvalidInput(
+            f"c is outside the range of {dtype}, the product's type; choose a wider out_dtype"
+        ) from None
 
 
 def _holds_integers(value: Any) -> bool:
@@ -154,12 +166,10 @@ def _result_type(natural: DType, out_dtype: Any) -> DType:
     if out_dtype is None:
         return natural
     result = dtypes.supported("out_dtype", out_dtype)
-    if dtypes.is_complex(natural) and not dtypes.is_complex(result):
-        lost, needed = "imaginary parts", "complex"
-    elif dtypes.is_integer(result) and not dtypes.is_integer(natural):
-        lost, needed = "fractions", "floating-point"
-    else:
+    if dtypes.holds(result, natural):
         return result
+    is_complex = dtypes.is_complex(natural)
+    lost, needed = ("imaginary parts", "complex") if is_complex else ("fractions", "floating-point")
     raise InvalidInput(
         f"out_dtype {result} would drop the {lost} of a {natural} product; choose a {needed} type"
     )

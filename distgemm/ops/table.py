@@ -14,8 +14,8 @@ from distgemm.ops.base import Op
 class Operation:
     # Takes a Spec for each operand by position, and the other arguments by keyword only.
     build: Callable[..., Op]
-    # Adjusts an operand, given by name, in the light of those before it.
-    fit_literal: Callable[[str, Any, Mapping[str, Spec]], Any]
+    # Adjusts an operand, given by name, in the light of those before it and of `out_dtype`.
+    fit_literal: Callable[[str, Any, Mapping[str, Spec], Any], Any]
 
 
 OPERATIONS = {

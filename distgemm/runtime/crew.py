@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 _FRESH_SECONDS = 1.0  # how long the list of workers is trusted
 _SCHEDULER_SECONDS = 60.0  # how long a scheduler may take to answer
+_SETTLE_SECONDS = 1.0
 _STOP_SECONDS = 30.0  # how long a worker may take to stop a job
 # By default the workers on a device use this part of it, and the rest is for operands in memory.
 _DEFAULT_MEMORY_SHARE = {"cuda": 0.75, "cpu": 0.25}
@@ -52,6 +53,7 @@ class Crew:
         self.backend = wishes.backend
         self.engine = secrets.token_hex(8)
         self.lender = Lender()
+        self.waiters: set[asyncio.Task[None]] = set()  # for Dask's futures, on the client's loop
         self._lock = threading.RLock()
         self._surveys: dict[str, Survey | BaseException] = {}
         self._members: dict[str, Profile] = {}
@@ -108,6 +110,13 @@ class Crew:
             self._run(station.cancel_job, workers, _STOP_SECONDS, self.engine, job)
 
     def close(self) -> None:
+        async def settle() -> None:
+            """Dask logs a warning if its workers go while it is fetching a result."""
+            if self.waiters:
+                await asyncio.wait(self.waiters, timeout=_SETTLE_SECONDS)
+
+        with contextlib.suppress(BackendUnavailable):
+            self.call(settle())
         if not self._dedicated:
             with contextlib.suppress(BackendUnavailable):
                 self._run(station.close_station, self._members, _STOP_SECONDS, self.engine)

@@ -179,6 +179,8 @@ class Driver:
 
     def _submit(self, attempt: _Attempt) -> None:
         attempt.waiter = asyncio.ensure_future(self._await(attempt))
+        self._crew.waiters.add(attempt.waiter)
+        attempt.waiter.add_done_callback(self._crew.waiters.discard)
 
     async def _await(self, attempt: _Attempt) -> None:
         plan, task, future = self._plan, attempt.task, None

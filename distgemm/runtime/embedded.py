@@ -1,6 +1,7 @@
 """Starting and stopping the embedded cluster."""
 
 import contextlib
+import fcntl
 import json
 import os
 import select
@@ -31,7 +32,9 @@ class EmbeddedCluster:
     def __init__(self, backend: str, gpus: Sequence[str | None], wait_seconds: float) -> None:
         self._owner = os.getpid()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        listen, reply = os.pipe()
+        listen, low = os.pipe()
+        reply = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 3)  # a daemon may have closed 0 to 2
+        os.close(low)
         settings = {"backend": backend, "gpus": list(gpus), "parent": self._owner, "reply": reply}
         paths = (os.path.abspath(path) for path in sys.path if path)
         package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))

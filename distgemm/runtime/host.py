@@ -9,6 +9,7 @@ import asyncio
 import importlib.util
 import json
 import os
+import resource
 import select
 import shutil
 import signal
@@ -94,6 +95,9 @@ async def _serve(backend: str, gpus: list[str | None], reply: int) -> None:
 
 
 def main() -> None:
+    # A worker holds a few descriptors for each shared array of the client's.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     settings = json.loads(sys.argv[1])
     directory = tempfile.mkdtemp(prefix="distgemm-", dir=dask.config.get("temporary-directory"))
     watch = (settings.pop("parent"), directory)

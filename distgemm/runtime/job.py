@@ -42,6 +42,7 @@ class Job:
         self._driver.check_workers()
         self._error: BaseException | None = None
         self._done = threading.Event()
+        self._thread: threading.Thread | None = None
 
     @property
     def report(self) -> Report | None:
@@ -63,7 +64,9 @@ class Job:
     def cancel(self) -> bool:
         """Stop the job, and wait until it writes no more. False if it ended by itself first."""
         self._driver.cancel()
-        self._done.wait()
+        # A signal handler may call this on the job's own thread, which cannot wait for itself.
+        if self._thread is not threading.current_thread():
+            self._done.wait()
         return isinstance(self._error, JobCancelled)
 
     def _run(
@@ -71,6 +74,7 @@ class Job:
     ) -> None:
         """Do the job on the calling thread, and keep its outcome for `result`."""
         plan, start = self.plan, time.perf_counter()
+        self._thread = threading.current_thread()
         op, backend = plan.op, plan.hardware.backend
         try:
             self._emit(

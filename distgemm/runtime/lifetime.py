@@ -17,7 +17,8 @@ class Lifetime:
         self._cleanup = cleanup
         self._owner = os.getpid()
         self._jobs: set[Job] = set()
-        self._lock, self._ending = threading.Lock(), threading.Lock()
+        # Reentrant, because a signal handler may end the engine at any moment.
+        self._lock, self._ending = threading.RLock(), threading.RLock()
         atexit.register(self.end)
         weakref.finalize(engine, self._end_in_background).atexit = False
 

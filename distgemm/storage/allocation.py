@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 
 from distgemm.dtypes import HostArray, Spec
-from distgemm.errors import DoesNotFit
+from distgemm.errors import DoesNotFit, InvalidInput
 from distgemm.storage.segments import Segment
 from distgemm.units import MiB, format_bytes
 
@@ -33,6 +33,14 @@ def _unused_bytes() -> int:
 def shared_array(spec: Spec) -> HostArray:
     """An array that the workers of this host can map."""
     check_fits("the array", spec)
-    if spec.nbytes < _SMALLEST_SHARED_BYTES:
-        return np.empty(spec.shape, spec.dtype)
-    return Segment.create(spec.nbytes).array(spec.shape, spec.dtype)
+    try:
+        if spec.nbytes < _SMALLEST_SHARED_BYTES:
+            return np.empty(spec.shape, spec.dtype)
+        return Segment.create(spec.nbytes).array(spec.shape, spec.dtype)
+    except ValueError as error:
+        raise InvalidInput(f"NumPy cannot make an array of shape {spec.shape}: {error}") from None
+    except OSError as error:
+        raise DoesNotFit(
+            f"shared memory for {spec} cannot be made: {error.strerror}; use fewer shared arrays, "
+            "or raise the limit on open files"
+        ) from None

@@ -8,6 +8,8 @@ import mmap
 import os
 from dataclasses import dataclass
 
+import numpy as np
+
 from distgemm.dtypes import HostArray
 from distgemm.geometry import overlaps_itself
 from distgemm.storage.files import FileStore
@@ -16,7 +18,7 @@ from distgemm.storage.segments import Segment, owner_of
 
 @dataclass(frozen=True)
 class FileMapping:
-    owner: mmap.mmap
+    owner: mmap.mmap | None  # None if the array came by another way, such as DLPack
     path: str
     inode: int
     offset: int  # in the file, of the array's first element
@@ -25,8 +27,10 @@ class FileMapping:
 
 def find_mapping(array: HostArray) -> FileMapping | None:
     owner = owner_of(array)
-    if not isinstance(owner, mmap.mmap) or isinstance(owner, Segment) or not array.size:
+    allocated = isinstance(owner, np.ndarray) and owner.flags.owndata
+    if allocated or isinstance(owner, Segment) or not array.size:
         return None
+    known = owner if isinstance(owner, mmap.mmap) else None
     address = array.ctypes.data
     with open("/proc/self/maps", "rb") as mappings:
         for line in mappings:
@@ -34,7 +38,7 @@ def find_mapping(array: HostArray) -> FileMapping | None:
             start, end = (int(bound, 16) for bound in span.split(b"-"))
             if start <= address < end and path and int(inode):
                 at = int(offset, 16) + address - start
-                return FileMapping(owner, os.fsdecode(path[0]), int(inode), at, b"s" in mode)
+                return FileMapping(known, os.fsdecode(path[0]), int(inode), at, b"s" in mode)
     return None
 
 
@@ -43,7 +47,8 @@ def as_file(array: HostArray, mapping: FileMapping) -> FileStore | None:
     strides = [s for n, s in zip(array.shape, array.strides, strict=True) if n > 1]
     plain = not strides or (min(strides) > 0 and array.itemsize in strides[-2:])
     if (
-        not mapping.shared
+        mapping.owner is None
+        or not mapping.shared
         or not plain
         or overlaps_itself(array.shape, array.strides, array.itemsize)
     ):

@@ -79,11 +79,12 @@ class ArrayOperand:
 
     @contextlib.contextmanager
     def offer(self, lender: Lender, writable: bool = False) -> Iterator[Store]:
-        if self.file is None or self._mapping is None:
+        owner = self._mapping.owner if self._mapping else None
+        if self.file is None or owner is None:
             with memory.offer(self.array, lender, writable) as store:
                 yield store
             return
-        self._mapping.owner.flush()  # workers on other hosts see only what has left this one
+        owner.flush()  # workers on other hosts see only what has left this one
         yield replace(self.file, writable=writable)
         if writable:  # a network file system drops stale pages when the file is opened
             self.file.open().close()
@@ -92,9 +93,9 @@ class ArrayOperand:
         return self.array
 
     def overlaps(self, other: "ArrayOperand") -> bool:
-        if self._mapping is not None:
-            return other.covers(self._mapping.inode, self._file_bytes(self._mapping))
-        return np.may_share_memory(self.array, other.array)
+        mapping = self._mapping
+        same_file = mapping is not None and other.covers(mapping.inode, self._file_bytes(mapping))
+        return same_file or np.may_share_memory(self.array, other.array)
 
     def covers(self, inode: int, span: range) -> bool:
         """Whether this array maps any of these bytes of a file."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -23,7 +24,7 @@ from distgemm.storage.operands import ArrayOperand, Operand, as_path
 from distgemm.units import MiB, format_bytes
 
 # These name other formats, so .npy data under them would mislead whoever opens the file.
-_OTHER_FORMATS = (".zarr", ".h5", ".hdf5", ".safetensors", ".npz")
+_OTHER_FORMATS = re.compile(r"\.(zarr/*|npz|(h5|hdf5|safetensors)(:.*)?)\Z", re.IGNORECASE)
 _COPY_BYTES = 16 * MiB
 
 
@@ -139,7 +140,7 @@ class NpyFile:
     def __init__(self, out: Any, spec: Spec) -> None:
         self.result, self._spec = out, spec
         given = as_path("out", out)
-        if given.lower().rstrip("/").endswith(_OTHER_FORMATS):
+        if _OTHER_FORMATS.search(given):
             raise InvalidInput(f"out: {given} names a format that distgemm cannot write; use .npy")
         if given.endswith("/") or (os.path.exists(given) and not os.path.isfile(given)):
             raise InvalidInput(f"out: {given} is not a regular file; give the name of a .npy file")

@@ -51,6 +51,12 @@ def test_matmul_on_an_embedded_cluster():
     assert done.stderr.count("\n") == 1
 
 
+def test_closed_standard_streams():
+    line = command("matmul a.npy b.npy -o c.npy --backend cpu --workers 1")
+    subprocess.run(line, preexec_fn=lambda: os.closerange(0, 3), check=True)
+    assert_product(np.load("c.npy"), np.load("a.npy"), np.load("b.npy"))
+
+
 def test_gemm(cluster):
     np.save("c.npy", np.arange(20, dtype="f4"))
     flags = "--alpha -2 --beta 5e-1 --trans-a t --out-dtype float64 --memory-limit 1MiB --quiet"
@@ -83,6 +89,7 @@ def test_dry_run_prints_the_plan_and_writes_no_result(cluster):
         ("matmul b.npy a.npy -o c.npy", "(30, 20)"),
         ("matmul a.npy missing.npy -o c.npy", "missing.npy"),
         ("matmul a.npy b.npy", "--out"),
+        ("matmul a.npy b.npy -o -", "standard output"),
         ("matmul a.npy b.npy -o c.npy --memory-limit much", "memory_limit is 'much'"),
         ("matmul a.npy b.npy -o c.npy --report a.npy", "also an operand"),
         ("matmul a.npy b.npy -o c.npy --report no/r.json", "does not exist"),
@@ -98,7 +105,8 @@ def test_bad_input_exits_with_2(line, message):
 
 
 @pytest.mark.parametrize(
-    ("fault", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (None, 1)]
+    ("fault", "status"),
+    [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (None, 1)],
 )
 def test_a_stopped_or_failed_job_keeps_the_old_output(cluster, tmp_path, fault, status):
     np.save("a.npy", np.ones((2000, 2000)))
@@ -107,7 +115,7 @@ def test_a_stopped_or_failed_job_keeps_the_old_output(cluster, tmp_path, fault, 
         command(line),
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # shells may ignore it
+        preexec_fn=lambda: signal.signal(fault or signal.SIGINT, signal.SIG_DFL),  # may be ignored
     ) as process:
         wait_until(lambda: any(p.stat().st_blocks > 64 for p in tmp_path.glob(".*.partial")))
         if fault is None:

@@ -71,6 +71,32 @@ def test_workers_die_with_a_killed_client(tmp_path):
     assert not list(tmp_path.glob("distgemm-*"))
 
 
+def test_a_signal_handler_can_close_the_engine_in_mid_call(tmp_path):
+    code = """
+        import signal, sys, numpy as np, distgemm as dg
+        engine = dg.Engine(backend="cpu", workers=1, memory_limit="128KiB")
+        signal.signal(signal.SIGTERM, lambda *_: (engine.close(), sys.exit(0)))
+        engine.matmul(np.ones((3000, 3000)), np.ones((3000, 3000)), out="c.npy")
+    """
+    with python(code, tmp_path, cwd=tmp_path) as client:
+        wait_until(lambda: any(p.stat().st_blocks > 64 for p in tmp_path.glob(".*.partial")))
+        client.terminate()
+        output_of(client)
+    assert os.listdir(tmp_path) == ["script.py"]
+
+
+def test_the_default_engine_is_replaced_when_its_cluster_dies(tmp_path):
+    code = """
+        import time, psutil, distgemm as dg
+        assert dg.matmul([1, 2], [[3, 0], [0, 4]], tasks=2).tolist() == [3, 8]
+        psutil.Process().children()[0].kill()
+        time.sleep(2)
+        print(dg.matmul([1, 2], [[3, 0], [0, 4]], tasks=2))
+    """
+    process = python(code, tmp_path, env={"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path)})
+    assert output_of(process)[0] == "[3 8]\n"
+
+
 def test_everything_listens_on_loopback(engine):
     host = psutil.Process(engine.client.run_on_scheduler(os.getpid))
     listening = [
