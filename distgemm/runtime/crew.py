@@ -71,7 +71,11 @@ class Crew:
                     "raise wait_seconds"
                 )
             time.sleep(0.1)
-        if not self.members(fresh=True):
+        first_choice = self.backend == "auto"
+        if not self.members(fresh=True) and first_choice and self.backend == "cuda":
+            self.backend, self._surveys = "cpu", {}  # each worker's trouble has been warned of
+            self.members(fresh=True)
+        if not self._members:
             raise BackendUnavailable(f"the cluster has no usable worker: {self._problem}")
 
     def members(self, fresh: bool = False) -> dict[str, Profile]:

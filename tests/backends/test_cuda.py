@@ -3,10 +3,12 @@
 import os
 import shutil
 import subprocess
+import sys
 from importlib import resources
 
 import numpy as np
 import pytest
+from distributed.diagnostics.nvml import has_cuda_context
 
 import distgemm as dg
 from distgemm.runtime import gpus
@@ -31,6 +33,19 @@ def test_workers_are_dask_cuda_workers_with_one_gpu_each(engine):
     modules, devices = zip(*engine.client.run(describe).values(), strict=True)
     assert all(module.startswith("dask_cuda") for module in modules)
     assert sorted(devices) == sorted(gpus.assign(gpus.visible(os.environ), WORKERS))
+
+
+@pytest.mark.gpu
+def test_no_cuda_context_exists_before_a_worker_has_its_gpu(engine):
+    def contexts():
+        start = sys.modules["dask_cuda.initialize"]
+        return start.pre_existing_cuda_context.has_context, start.cuda_context_created.has_context
+
+    before, after = zip(*engine.client.run(contexts).values(), strict=True)
+    if not any(after):
+        pytest.skip("NVML cannot tell which processes have contexts here")
+    assert not any(before)
+    assert not engine.client.run_on_scheduler(lambda: has_cuda_context().has_context)
 
 
 @pytest.mark.gpu

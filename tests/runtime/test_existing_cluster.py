@@ -94,6 +94,24 @@ def test_plans_stay_well_under_dasks_own_limit(client):
         assert engine.plan("matmul", spec, spec).workspace_bytes <= 2**28
 
 
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a host without a GPU")
+def test_auto_falls_back_if_the_workers_gpus_do_not_start(client):
+    def pretend(found):
+        from distgemm.runtime import gpus
+
+        gpus.real = getattr(gpus, "real", gpus.inspect)
+        gpus.inspect = (lambda _: (True, None)) if found else gpus.real
+
+    client.run(pretend, True)
+    try:
+        with pytest.warns(UserWarning, match=r"not using the worker.*cuda back end cannot"):
+            engine = dg.Engine(client)
+    finally:
+        client.run(pretend, False)
+    with engine:
+        assert (engine.backend, engine.matmul([2], [3])) == ("cpu", 6)
+
+
 def test_workers_limits_how_many_are_used(client):
     with dg.Engine(client, BACKEND, workers=1) as engine:
         engine.matmul(np.eye(8), np.eye(8), tasks=4)
