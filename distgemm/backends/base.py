@@ -50,7 +50,11 @@ class Calculator(Protocol):
     def set_workspace(self, buffer: Array) -> None: ...
 
     def multiply(self, out: Array, a: Array, b: Array, add: bool, precision: str) -> None:
-        """`out = a @ b`, or `out += a @ b`. Batch axes of length 1 broadcast."""
+        """`out = a @ b`, or `out += a @ b`. Batch axes of length 1 broadcast.
+
+        If the product before this one wrote to the memory of `out`, then `out` is the same view,
+        or another operation, or a mark that the stream was held back for, lies between them.
+        """
 
     def combine(
         self,

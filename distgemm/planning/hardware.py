@@ -54,7 +54,7 @@ TRAITS = {
         wave_elements=132 * 128 * 256,
         copies_steal_time=False,
         lookahead_bytes=256 * MiB,
-        library_bytes=32 * MiB,
+        library_bytes=64 * MiB,  # for two handles
     ),
     "cpu": Traits(
         reference=Rates(200e9, 200e9, 100e9, link_bytes=1e9, staging_bytes=1e9),
@@ -86,5 +86,5 @@ class Hardware:
 
     @property
     def library_bytes(self) -> int:
-        """BLAS's workspace: a sixteenth of memory at most, but cuBLAS needs 16 KiB."""
-        return min(self.traits.library_bytes, max(16, self.memory_bytes // 16 // KiB) * KiB)
+        """BLAS's workspace: a sixteenth of memory at most, but a cuBLAS handle needs 16 KiB."""
+        return min(self.traits.library_bytes, max(32, self.memory_bytes // 16 // KiB) * KiB)

@@ -20,7 +20,7 @@ from distgemm.units import KiB, MiB
 # Two directions, and a reader that converts a chunk needs as much again beside its buffer.
 _BUFFERS_PER_THREAD = 4
 _BUFFER_BYTES = (64 * KiB, 16 * MiB)
-_LEAST_SHARE_BYTES = 4 * MiB
+_EARLY_BYTES, _EARLY_CHUNK_BYTES = 384 * MiB, 8 * MiB
 LEAST_HOST_BYTES = _BUFFERS_PER_THREAD * _BUFFER_BYTES[0]
 
 
@@ -65,7 +65,7 @@ class Channel:
             threads, "distgemm-upload" if upload else "distgemm-download"
         )
         self._idle: list[Segment] = []  # as many as threads, so never empty when one asks
-        self._threads = threads
+        self._burst_bytes = 0  # started since the threads were last idle
         self._latest: Future[None] | None = None
         self._unlocks: list[Callable[[], None] | None] = []
         for _ in range(threads):
@@ -103,10 +103,13 @@ class Channel:
             finally:
                 self._idle.append(buffer)
 
-        # Large chunks cost least, but when all threads are idle they do best to share this box.
-        chunk_bytes = self._buffer_bytes
+        # Full chunks cost least, but the first boxes after a pause are awaited, and arrive
+        # sooner if more threads share them.
         if self._latest is None or self._latest.done():
-            chunk_bytes = min(chunk_bytes, max(_LEAST_SHARE_BYTES, array.nbytes // self._threads))
+            self._burst_bytes = 0
+        self._burst_bytes += array.nbytes
+        early = self._burst_bytes <= _EARLY_BYTES
+        chunk_bytes = min(self._buffer_bytes, _EARLY_CHUNK_BYTES) if early else self._buffer_bytes
         parts = split(array.shape, chunk_bytes // array.dtype.itemsize, transposed)
         chunks = [self._pool.submit(move, part) for part in parts]
         self._latest = chunks[-1]

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import resources
 
 import numpy as np
@@ -11,8 +12,10 @@ import pytest
 from distributed.diagnostics.nvml import has_cuda_context
 
 import distgemm as dg
+from distgemm.planning import slots
+from distgemm.planning.cuts import Grid
 from distgemm.runtime import gpus
-from tests.support import WORKERS, assert_close, assert_product, error, random, wide
+from tests.support import WORKERS, assert_close, assert_product, error, random, run_with_cuts, wide
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -127,3 +130,35 @@ def test_views_of_shared_arrays(engine, rng, view):
     expected = np.zeros(out.shape)
     expected[view] = wide(a[view]) @ wide(b)
     assert_close(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "order", "options"),
+    [
+        ("f4", "C", {}),
+        ("f4", "F", {"alpha": 2}),
+        ("f4", "C", {"precision": "tf32", "out_dtype": "f2"}),
+        ("c8", "C", {"trans_a": "C"}),
+        ("i4", "C", {}),
+    ],
+)
+def test_tiles_large_enough_to_run_as_two_halves(engine, rng, dtype, order, options):
+    """Ragged tiles in few slots, with conversions between products. Small integers sum exactly."""
+    a, b = (
+        rng.integers(-2, 3, (6500, 700)).astype(dtype),
+        rng.integers(-2, 3, (700, 8500)).astype(dtype),
+    )
+    expected = options.get("alpha", 1) * (a.real.astype("f4") @ b.real.astype("f4"))
+    operands = [a.T if "trans_a" in options else a, b]
+    out = engine.empty(expected.size, options.get("out_dtype", dtype)).reshape(
+        expected.shape, order=order
+    )
+
+    def cuts(op, hardware):
+        return replace(slots.streaming(Grid(op, (3400, 3000), 256), hardware), output_slots=1)
+
+    for _ in range(2):
+        out[...] = 77
+        run_with_cuts(engine, "gemm", operands, {**options, "out": out}, cuts)
+        assert np.array_equal(out, expected)

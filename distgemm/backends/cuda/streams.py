@@ -53,6 +53,47 @@ class CudaStream:
         return CudaMark(self._driver, self._driver.record(self.raw.ptr))
 
 
+class TwinStream:
+    """One stream to its user, whose work can also run as two halves side by side.
+
+    A kernel's last wave of blocks leaves part of the GPU idle, and the other half fills that part.
+    """
+
+    def __init__(self) -> None:
+        self.halves = (CudaStream(), CudaStream())
+        self._marks = CudaStream()  # waits for both halves without holding either up
+        self._apart = False
+
+    def whole(self) -> CudaStream:
+        """The stream for work that must follow everything before it."""
+        first, second = self.halves
+        if self._apart:
+            first.after(second.mark())
+            self._apart = False
+        return first
+
+    def part(self) -> None:
+        """From now until `whole`, work on one half does not wait for new work on the other."""
+        first, second = self.halves
+        if not self._apart:
+            second.after(first.mark())
+            self._apart = True
+
+    def after(self, mark: CudaMark) -> None:
+        for half in self.halves[: 1 + self._apart]:
+            half.after(mark)
+
+    def copy(self, target: Array, source: Array) -> None:
+        self.whole().copy(target, source)
+
+    def mark(self) -> CudaMark:
+        if not self._apart:
+            return self.halves[0].mark()
+        for half in self.halves:
+            self._marks.after(half.mark())
+        return self._marks.mark()
+
+
 _driver = cache(Driver)
 
 
