@@ -108,6 +108,12 @@ class Crew:
             rates=Rates(*map(statistics.median, rates)),
         )
 
+    def dismiss(self, worker: str, reason: BaseException) -> None:
+        """Stop using a worker, although Dask still lists it."""
+        with self._lock:
+            self._members.pop(worker, None)
+            self._surveys[worker] = reason
+
     def cancel(self, job: str, workers: Collection[str]) -> None:
         """Returns once no worker that answers is working on the job."""
         with contextlib.suppress(BackendUnavailable):

@@ -162,6 +162,8 @@ class Driver:
             self._flying[attempt.worker].remove(self._attempts.pop(number))
             self._emit(TaskDone(self._job, attempt.task, attempt.worker, outcome))
             return True
+        if isinstance(outcome, JobCancelled):  # not by this driver, so the worker is shutting down
+            self._crew.dismiss(attempt.worker, outcome)
         if attempt.worker not in self._members():
             self._lose(attempt.worker)
             return False

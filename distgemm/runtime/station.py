@@ -15,7 +15,7 @@ from distributed import get_worker, secede
 
 from distgemm.backends.base import Device
 from distgemm.backends.table import open_backend
-from distgemm.errors import BackendUnavailable, JobFailed
+from distgemm.errors import BackendUnavailable, JobCancelled
 from distgemm.events import Usage
 from distgemm.ops.base import Abilities
 from distgemm.planning.hardware import Rates
@@ -157,7 +157,7 @@ def compute_tiles(engine: str, payload: bytes, attempt: int, tiles: range, more:
     worker = get_worker()
     station = Stations.of(worker).get(engine)
     if station is None:
-        raise JobFailed("the engine has been closed")
+        raise JobCancelled("the engine has been closed")
     # With one thread, the next task could not start while this one waits for its last tiles.
     on_issued = secede if more and worker.state.nthreads == 1 else lambda: None
     assignment = pickle.loads(payload)

@@ -120,6 +120,18 @@ def test_workers_limits_how_many_are_used(client):
         dg.Engine(client, workers=3, wait_seconds=0.2)
 
 
+def test_a_worker_that_shuts_down_in_mid_job_hands_its_tasks_over(client):
+    a, out = np.ones((900, 900)), np.zeros((900, 900))
+    with dg.Engine(client, BACKEND, memory_limit="256KiB") as engine:
+        job = engine.submit("matmul", a, a, out=out, tasks=24)
+        wait_until(out.any)
+        # What Dask does on a closing worker, which the scheduler may still list for a while.
+        leaving = list(client.nthreads())[:1]
+        client.run(lambda dask_worker: dask_worker.extensions["distgemm"].close(), workers=leaving)
+        assert np.all(job.result() == 900)
+        assert job.report.retries >= 1
+
+
 def test_a_killed_client_frees_the_workers(scheduler_file, client, tmp_path):
     code = f"""
         import sys, numpy as np, distgemm as dg
