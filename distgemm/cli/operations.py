@@ -108,7 +108,7 @@ def _run(
             summary = plan.to_json()
         else:
             shown = False if quiet else progress or None
-            engine._run(make_request(op, operands, {**keywords, "progress": shown}))
+            getattr(engine, op)(*operands, **keywords, progress=shown)
             assert engine.last_report is not None
             summary = engine.last_report.to_json()
             if not quiet:
