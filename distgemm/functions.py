@@ -52,9 +52,8 @@ def _run(request: Request) -> Any:
 def _default_engine() -> Engine:
     global _engine
     with _lock:
-        if (
-            _engine is None or _engine.client.status != "running"
-        ):  # its cluster may have been killed
+        # Its cluster may have been killed since the last call.
+        if _engine is None or _engine.client.status != "running":
             _engine = Engine()
         return _engine
 
