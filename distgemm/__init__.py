@@ -1,4 +1,4 @@
-"""Strided-batched GEMM across GPUs, on Dask and cuBLAS."""
+"""Strided-batched GEMM and convolutions across GPUs, on Dask and cuBLAS."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -15,10 +15,11 @@ from distgemm.version import VERSION
 
 if TYPE_CHECKING:
     from distgemm import blas
+    from distgemm import onnx as onnx
     from distgemm.dtypes import Spec
     from distgemm.engine import Engine, Plan
     from distgemm.events import Report
-    from distgemm.functions import gemm, matmul, matmul_integer
+    from distgemm.functions import conv, conv_integer, conv_transpose, gemm, matmul, matmul_integer
     from distgemm.runtime.job import Job
 
 __version__ = VERSION
@@ -35,6 +36,9 @@ __all__ = [
     "Report",
     "Spec",
     "blas",
+    "conv",
+    "conv_integer",
+    "conv_transpose",
     "gemm",
     "matmul",
     "matmul_integer",
@@ -47,6 +51,9 @@ _MODULES = {
     "Plan": "engine",
     "Report": "events",
     "Spec": "dtypes",
+    "conv": "functions",
+    "conv_integer": "functions",
+    "conv_transpose": "functions",
     "gemm": "functions",
     "matmul": "functions",
     "matmul_integer": "functions",
@@ -54,8 +61,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "blas":
-        return importlib.import_module("distgemm.blas")
+    if name in ("blas", "onnx"):
+        return importlib.import_module(f"distgemm.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'distgemm' has no attribute {name!r}")
     return getattr(importlib.import_module(f"distgemm.{_MODULES[name]}"), name)

@@ -74,11 +74,9 @@ def gemm_strided_batched(
     product = dtypes.promote(*(dtypes.supported("a factor", x.dtype) for x in (left, right)))
     if not dtypes.holds(dtypes.supported("c", out.dtype), product):
         raise InvalidInput(f"c is {out.dtype}, which cannot hold a {product} product; convert c")
-    if not isinstance(engine, Engine | None):
-        raise InvalidInput(f"engine is {engine!r}; give an Engine or None")
     if np.ndim(alpha) == 0 and alpha == 0:  # as in BLAS, a and b are then not read
         left, right, flags = np.empty((m, 0), left.dtype), np.empty((0, n), right.dtype), ("N", "N")
-    (engine or functions).gemm(
+    functions.on(engine).gemm(
         left,
         right,
         out,

@@ -17,6 +17,7 @@ HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)

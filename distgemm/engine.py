@@ -15,6 +15,7 @@ from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import InvalidInput
 from distgemm.events import Listener, Report
 from distgemm.monitor.progress import ProgressBar, is_terminal
+from distgemm.operations import Operations
 from distgemm.planning import plan as planning
 from distgemm.request import RUN_OPTIONS, Request, make_request
 from distgemm.runtime.connection import connect
@@ -30,7 +31,7 @@ BACKENDS = ("auto", "cuda", "cpu")
 _LONG_JOB_SECONDS = 1.0
 
 
-class Engine:
+class Engine(Operations):
     """Computes on the workers of a Dask cluster.
 
     Args:
@@ -67,34 +68,6 @@ class Engine:
     def backend(self) -> str:
         """The back end in use: "cuda" or "cpu"."""
         return self._crew.backend
-
-    def matmul(self, a: Any, b: Any, **options: Any) -> Any:
-        """`a @ b`, as `numpy.matmul`."""
-        return self._run(make_request("matmul", (a, b), options))
-
-    def gemm(
-        self,
-        a: Any,
-        b: Any,
-        c: Any = None,
-        *,
-        alpha: complex = 1,
-        beta: complex = 1,
-        trans_a: bool | str = False,
-        trans_b: bool | str = False,
-        **options: Any,
-    ) -> Any:
-        """`alpha * op(a) @ op(b) + beta * c`, where all three broadcast."""
-        options.update(alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b)
-        return self._run(make_request("gemm", (a, b, c), options))
-
-    def matmul_integer(
-        self, a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any = None, **options: Any
-    ) -> Any:
-        """`(a - a_zero_point) @ (b - b_zero_point)` of 8-bit operands, in int32."""
-        return self._run(
-            make_request("matmul_integer", (a, b, a_zero_point, b_zero_point), options)
-        )
 
     def submit(self, op: str, /, *operands: Any, **options: Any) -> Job:
         """Start an operation and return at once. Bad input is raised here."""

@@ -5,48 +5,34 @@ import threading
 from typing import Any
 
 from distgemm.engine import Engine
-from distgemm.request import Request, make_request
+from distgemm.errors import InvalidInput
+from distgemm.operations import Operations
+from distgemm.request import Request
 from distgemm.runtime import inline
 
 _lock = threading.Lock()
 _engine: Engine | None = None
 
 
-def matmul(a: Any, b: Any, **options: Any) -> Any:
-    """`a @ b`, as `numpy.matmul`."""
-    return _run(make_request("matmul", (a, b), options))
+class _Functions(Operations):
+    def _run(self, request: Request) -> Any:
+        inputs, output = request.inputs(), request.output()  # refused before any worker starts
+        if request.tasks > 1 or not inline.is_small(request.op):
+            return _default_engine()._run(request)
+        output.save(inline.compute(request.op, [operand.load() for operand in inputs]))
+        return output.result
 
 
-def gemm(
-    a: Any,
-    b: Any,
-    c: Any = None,
-    *,
-    alpha: complex = 1,
-    beta: complex = 1,
-    trans_a: bool | str = False,
-    trans_b: bool | str = False,
-    **options: Any,
-) -> Any:
-    """`alpha * op(a) @ op(b) + beta * c`, where all three broadcast."""
-    options.update(alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b)
-    return _run(make_request("gemm", (a, b, c), options))
+_default = _Functions()
+matmul, gemm, matmul_integer = _default.matmul, _default.gemm, _default.matmul_integer
+conv, conv_transpose, conv_integer = _default.conv, _default.conv_transpose, _default.conv_integer
 
 
-def matmul_integer(
-    a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any = None, **options: Any
-) -> Any:
-    """`(a - a_zero_point) @ (b - b_zero_point)` of 8-bit operands, in int32."""
-    return _run(make_request("matmul_integer", (a, b, a_zero_point, b_zero_point), options))
-
-
-def _run(request: Request) -> Any:
-    if request.tasks > 1 or not inline.is_small(request.op):
-        request.inputs(), request.output()  # bad input is refused before any worker starts
-        return _default_engine()._run(request)
-    inputs, output = request.inputs(), request.output()
-    output.save(inline.compute(request.op, [operand.load() for operand in inputs]))
-    return output.result
+def on(engine: object) -> Operations:
+    """The operations of an `engine` argument, in which None stands for these functions."""
+    if not isinstance(engine, Engine | None):
+        raise InvalidInput(f"engine is {engine!r}; give an Engine or None")
+    return engine or _default
 
 
 def _default_engine() -> Engine:

@@ -64,6 +64,13 @@ def layout(shape: Shape, itemsize: int, transposed: bool = False, padded: bool =
     return tuple(strides)
 
 
+@_remembered
+def ordered_layout(shape: Shape, itemsize: int, order: Shape) -> Shape:
+    """Byte strides for `shape` with its axes stored in `order`, outermost first."""
+    strides = layout(tuple(shape[axis] for axis in order), itemsize)
+    return tuple(strides[order.index(axis)] for axis in range(len(shape)))
+
+
 def padded_bytes(shape: Shape, itemsize: int) -> int:
     """Room for the padded `layout` of `shape`, transposed or not."""
     if len(shape) < 2:

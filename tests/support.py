@@ -88,7 +88,9 @@ def run_with_cuts(engine, op, operands, options, choose):
 
 
 def sum_cut_every(step):
-    return lambda op, hardware: slots.streaming(Grid(op, op.space, step), hardware)
+    return lambda op, hardware: slots.streaming(
+        Grid(op, op.permitted(op.space, step), step), hardware
+    )
 
 
 def random_cuts(rng):
@@ -98,7 +100,12 @@ def random_cuts(rng):
         return int(rng.integers(max(1, -(-length // most_pieces)), max(1, length) + 1))
 
     def choose(op, hardware):
-        grid = Grid(op, tuple(edge(n, 4) for n in op.space), edge(op.depth, 5))
+        tile, step = tuple(edge(n, 4) for n in op.space), edge(op.depth, 5)
+        if op.permitted(tile, step) != tile and rng.random() < 0.5:
+            tile, step = (*tile[:-1], op.space[-1]), max(1, op.depth)  # several whole groups
+        grid = Grid(op, op.permitted(tile, step), step)
+        piece_bytes = int(2 ** rng.uniform(0, 22))
+        hardware = replace(hardware, abilities=replace(hardware.abilities, piece_bytes=piece_bytes))
         base = slots.streaming(grid, hardware)
         order = Order(int(rng.integers(2)), int(rng.integers(1, 5)), int(rng.integers(1, 4)))
         together = int(rng.integers(1, 3)) if base.footprint.independent else 1

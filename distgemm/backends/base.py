@@ -1,6 +1,6 @@
 """What a back end provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -8,6 +8,7 @@ from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Shape
 from distgemm.ops.arithmetic import Limb
 from distgemm.ops.base import Abilities
+from distgemm.ops.windows import Window
 
 # A NumPy or CuPy array. Shared code takes views of it, and leaves its elements to a calculator.
 Array: TypeAlias = Any
@@ -76,6 +77,36 @@ class Calculator(Protocol):
     def extract(self, out: Array, x: Array, limb: Limb) -> None: ...
 
     def fill(self, out: Array, value: int) -> None: ...
+
+    def expand(self, out: Array, x: Array, windows: Sequence[Window], padding: Array) -> None:
+        """`out[g, n, c, *tap, *position] = x[g, n, c, *place of that tap]`.
+
+        Places outside `x` give the one element of `padding`, or zero if that is None.
+        """
+
+    def fold(self, out: Array, x: Array, windows: Sequence[Window], plus: Array) -> None:
+        """`out = plus`, with every `x[g, n, m, *tap, *position]` added at the place of its tap.
+
+        `plus` broadcasts, and may be None or `out`. Unless the back end `correlates`, `out` is at
+        least as wide as `x`.
+        """
+
+    def correlate(
+        self,
+        out: Array,
+        x: Array,
+        w: Array,
+        windows: Sequence[Window],
+        *,
+        transposed: bool,
+        plus: Array,
+        zero_point: Array,
+    ) -> None:
+        """`out[g, n, m] = plus + the sum over c of (x[g, n, c] - zero_point) * w[g, m, c]`.
+
+        The product is a convolution or a transposed one, summed in the type of `w`. Only a back
+        end that `correlates` has this.
+        """
 
     def close(self) -> None: ...
 

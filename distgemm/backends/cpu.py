@@ -2,19 +2,22 @@
 
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import psutil
 from distributed.system import MEMORY_LIMIT
 
 from distgemm import dtypes
+from distgemm.backends import cpu_windows
 from distgemm.backends.base import Device
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Shape, index, is_transposed, split
 from distgemm.ops.arithmetic import Limb
 from distgemm.ops.base import Abilities
+from distgemm.ops.windows import Window
 
 # Elementwise work goes in chunks, so that its temporaries stay in cache and under 1 MiB.
 _CHUNK_ELEMENTS = 1 << 14
@@ -107,6 +110,23 @@ class CpuCalculator:
 
     def fill(self, out: HostArray, value: int) -> None:
         out[...] = value
+
+    def expand(
+        self, out: HostArray, x: HostArray, windows: Sequence[Window], padding: HostArray | None
+    ) -> None:
+        cpu_windows.expand(out, x, windows, 0 if padding is None else padding.flat[0])
+
+    def fold(
+        self, out: HostArray, x: HostArray, windows: Sequence[Window], plus: HostArray | None
+    ) -> None:
+        if plus is None:
+            self.fill(out, 0)
+        elif plus is not out:
+            self.combine(out, plus)
+        cpu_windows.fold(out, x, windows)
+
+    def correlate(self, *_: Any, **__: Any) -> None:
+        raise AssertionError("on a CPU every convolution is a matrix product")
 
     def close(self) -> None:
         pass

@@ -26,12 +26,28 @@ def number(text: str) -> complex:
     raise ValueError(f"{text!r} is not a number such as 2, -0.5 or 1+2j")
 
 
-def integers_or_path(text: str) -> int | list[int] | str:
+def integers(text: str) -> int | list[int]:
     try:
         values = [int(part) for part in text.split(",")]
     except ValueError:
-        return text
+        raise ValueError(f"{text!r} is not an integer, or a list such as 2,2") from None
     return values if len(values) > 1 else values[0]
+
+
+def integers_or_path(text: str) -> int | list[int] | str:
+    try:
+        return integers(text)
+    except ValueError:
+        return text
+
+
+def zero_point(operand: str, each: str | None) -> Decorator:
+    return click.option(
+        f"--{operand}-zero-point",
+        type=integers_or_path,
+        metavar="N[,N...]|FILE" if each else "N|FILE",
+        help=f"One value, or one for each {each}." if each else "One value.",
+    )
 
 
 backend = click.option(

@@ -1,28 +1,20 @@
 """The kernel of each kind of operation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from distgemm.backends.base import Array, Backend, Calculator
-from distgemm.kernels.base import Kernel
+from distgemm.kernels.base import Kernel, Setting
+from distgemm.kernels.conv import conv_kernel
 from distgemm.kernels.gemm import GemmKernel
-from distgemm.ops.base import Abilities, Op
+from distgemm.ops.base import Op
+from distgemm.ops.conv import Conv
 from distgemm.ops.gemm import Gemm
 
-_KERNELS: dict[
-    type, Callable[[Any, int, Abilities, Backend, Calculator, Sequence[Array]], Kernel]
-] = {
+_KERNELS: dict[type, Callable[[Any, Setting], Kernel]] = {
     Gemm: GemmKernel,
+    Conv: conv_kernel,
 }
 
 
-def make_kernel(
-    op: Op,
-    step: int,
-    abilities: Abilities,
-    backend: Backend,
-    calculator: Calculator,
-    scratch: Sequence[Array],
-) -> Kernel:
-    """`scratch` holds the buffers that the operation's footprint asked for."""
-    return _KERNELS[type(op)](op, step, abilities, backend, calculator, scratch)
+def make_kernel(op: Op, setting: Setting) -> Kernel:
+    return _KERNELS[type(op)](op, setting)

@@ -1,6 +1,7 @@
 """The types in which a product is formed and summed, chosen to keep the numerical rules."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from distgemm import dtypes
 from distgemm.dtypes import DType
@@ -23,6 +24,8 @@ _SINGLE_PIECE = {dtypes.FLOAT32: 1 << 15, dtypes.COMPLEX64: 1 << 14}
 _DOUBLE_PIECE = 1 << 30
 # More pieces than this are added in double precision.
 _MOST_SINGLE_PIECES = 1024
+# complex128 has no batched 3M routine, and a call for each matrix pays only for large ones.
+_SMALLEST_LOOPED_3M = 256**3
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,13 @@ class Arithmetic:
         return self.product
 
 
+def worthwhile(precision: str, work: DType, volume: int) -> str:
+    """`precision`, unless it would slow down matrix products of `volume` multiplications."""
+    looped = precision == "3m" and work == dtypes.COMPLEX128
+    return "full" if looped and volume < _SMALLEST_LOOPED_3M else precision
+
+
+@lru_cache(maxsize=256)
 def choose(
     factors: tuple[DType, DType], work: DType, result: DType, precision: str, abilities: Abilities
 ) -> Arithmetic:

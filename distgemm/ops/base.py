@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 from enum import Enum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from distgemm.dtypes import DType
-from distgemm.geometry import Box, Shape
+from distgemm.geometry import Box, Shape, layout
+from distgemm.units import MiB
 
 
 class Role(Enum):
@@ -19,8 +20,8 @@ class Role(Enum):
 class Port:
     """An operand or the result, as an operation sees it.
 
-    `axes` gives, for each of its own axes, the axis of the operation's space that it follows;
-    the summed axis is numbered `len(space)`. An axis of length 1 broadcasts.
+    `axes` gives the axes of the operation's space that it follows, outermost first. The summed
+    axis is numbered `len(space)`.
     """
 
     name: str
@@ -28,14 +29,17 @@ class Port:
     dtype: DType
     role: Role
     axes: Shape
-    swappable: bool = True  # whether its panels may be stored with the last two axes swapped
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def follows(self, axis: int) -> bool:
-        return axis in self.axes and self.shape[self.axes.index(axis)] != 1
+        return axis in self.axes
+
+    def strides(self, shape: Shape, transposed: bool) -> Shape:
+        """Of a box on the device, where `transposed` tells how the operand itself is stored."""
+        return layout(shape, self.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -49,17 +53,21 @@ class Axes:
 
 @dataclass(frozen=True)
 class Abilities:
-    """What a back end's matrix product takes beyond float32, float64 and their complex types."""
+    """What a back end can do beyond products of float32, float64 and their complex types."""
 
     factors: frozenset[DType] = frozenset()
     precisions: frozenset[str] = frozenset()
-    accumulates: bool = False  # whether it can add to its output
+    accumulates: bool = False  # whether a product can add to its output
+    correlates: bool = False  # whether it has `correlate`, and a `fold` that can round
+    piece_bytes: int = 4 * MiB  # how much of a convolution is best expanded at a time
 
     def __and__(self, other: "Abilities") -> "Abilities":
         return Abilities(
             self.factors & other.factors,
             self.precisions & other.precisions,
             self.accumulates and other.accumulates,
+            self.correlates and other.correlates,
+            min(self.piece_bytes, other.piece_bytes),
         )
 
 
@@ -72,6 +80,11 @@ class Footprint:
     output: int
     scratch: Shape
     independent: bool  # whether a tile keeps nothing in scratch from one step to the next
+    passed: int = 0  # written to scratch and read back, beside the products themselves
+
+    @property
+    def buffers(self) -> Shape:
+        return (*self.panels, *self.prepared, self.output, *self.scratch)
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,29 @@ class Method:
     factor: DType
     precision: str
     flops: int  # done in the type `factor`, which can exceed the operation's own count
+
+
+class Product(NamedTuple):
+    """`batch` products of an m x k and a k x n matrix."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+class Overlap(NamedTuple):
+    """What all tiles together do, as multiples of doing it once."""
+
+    read: float = 1.0  # of the left factor
+    computed: float = 1.0
+
+
+class Reuse(NamedTuple):
+    """What bounds the traffic of every schedule from below."""
+
+    once_bytes: int  # moving once what the result depends on, and the result
+    multiplications: int  # those that reuse their elements no better than a matrix product does
 
 
 class Op(Protocol):
@@ -111,6 +147,21 @@ class Op(Protocol):
 
     @property
     def flops(self) -> int: ...
+
+    @property
+    def halos(self) -> tuple[float, ...]:
+        """By axis of the space: how many outputs' worth of the left factor a cut adds."""
+
+    @property
+    def reuse(self) -> Reuse: ...
+
+    def permitted(self, tile: Shape, step: int) -> Shape:
+        """`tile`, made smaller if its regions would otherwise not be boxes."""
+
+    def product(self, tile: Shape, step: int) -> Product:
+        """The matrix product that one step of a tile is."""
+
+    def overlap(self, tile: Shape) -> Overlap: ...
 
     def region(self, port: Port, tile: Box, step: range) -> Box:
         """The part of `port` that one step of a tile touches."""

@@ -2,18 +2,31 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from distgemm import dtypes
 from distgemm.dtypes import DType
-from distgemm.geometry import Box, Shape, padded_bytes, round_up
+from distgemm.geometry import Box, Shape, layout, padded_bytes
 from distgemm.ops import arithmetic
 from distgemm.ops.arithmetic import Arithmetic
-from distgemm.ops.base import Abilities, Axes, Footprint, Method, Port
+from distgemm.ops.base import Abilities, Axes, Footprint, Method, Overlap, Port, Product, Reuse
+from distgemm.ops.recipe import Recipe
 
 ZERO_POINTS = ("a_zero_point", "b_zero_point")
-# complex128 has no batched 3M routine, and a call for each matrix pays only for large ones.
-_SMALLEST_LOOPED_3M = 256**3
+
+
+@dataclass(frozen=True)
+class MatrixPort(Port):
+    """Each of its own axes follows one of `axes`, or has length 1 and broadcasts."""
+
+    swappable: bool = True  # whether its panels may be stored with the last two axes swapped
+
+    def follows(self, axis: int) -> bool:
+        return axis in self.axes and self.shape[self.axes.index(axis)] != 1
+
+    def strides(self, shape: Shape, transposed: bool) -> Shape:
+        """A box lies the way its operand does, so that no copy has to transpose."""
+        return layout(shape, self.dtype.itemsize, self.swappable and transposed, padded=True)
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,27 @@ class Gemm:
     def flops(self) -> int:
         return (8 if dtypes.is_complex(self.work) else 2) * math.prod(self.space) * self.depth
 
+    @property
+    def halos(self) -> tuple[float, ...]:
+        return (0.0,) * len(self.space)
+
+    @property
+    def reuse(self) -> Reuse:
+        repeated = (self.space[a] for a in self.axes.batch if not self.inputs[0].follows(a))
+        once = sum(port.nbytes for port in (*self.inputs, self.output))
+        return Reuse(once, math.prod(self.space) * self.depth // max(1, math.prod(repeated)))
+
+    def permitted(self, tile: Shape, step: int) -> Shape:
+        return tile
+
+    def product(self, tile: Shape, step: int) -> Product:
+        groups = (self.axes.batch, self.axes.rows, self.axes.columns)
+        batch, m, n = (math.prod(tile[axis] for axis in group) for group in groups)
+        return Product(batch, m, n, step)
+
+    def overlap(self, tile: Shape) -> Overlap:
+        return Overlap()
+
     def region(self, port: Port, tile: Box, step: range) -> Box:
         ranges = (*tile, step)
         return tuple(
@@ -54,17 +88,27 @@ class Gemm:
 
     def arithmetic(self, abilities: Abilities) -> Arithmetic:
         factors = (self.inputs[0].dtype, self.inputs[1].dtype)
-        small = math.prod(self.space[-2:]) * self.depth < _SMALLEST_LOOPED_3M
-        looped = self.precision == "3m" and self.work == dtypes.COMPLEX128
-        precision = "full" if looped and small else self.precision
-        return _choose(factors, self.work, self.output.dtype, precision, abilities)
+        volume = math.prod(self.space[-2:]) * self.depth
+        precision = arithmetic.worthwhile(self.precision, self.work, volume)
+        return arithmetic.choose(factors, self.work, self.output.dtype, precision, abilities)
+
+    def recipe(self, abilities: Abilities, step: int) -> Recipe:
+        chosen = self.arithmetic(abilities)
+        return Recipe(
+            chosen,
+            self.output.dtype,
+            chosen.pieces(self.depth, step),
+            abilities,
+            bare=self.alpha == 1 and len(self.inputs) == 2,
+            zero_points=any(port.name in ZERO_POINTS for port in self.inputs),
+        )
 
     def method(self, abilities: Abilities) -> Method:
         chosen = self.arithmetic(abilities)
         return Method(chosen.factor, chosen.precision, self.flops * len(chosen.pairs))
 
     def footprint(self, abilities: Abilities, tile: Shape, step: int) -> Footprint:
-        recipe = Recipe(self, abilities, step)
+        recipe = self.recipe(abilities, step)
         box, terms = tuple(map(range, tile)), range(min(step, self.depth))
         *panels, output = (
             padded_bytes(tuple(map(len, self.region(port, box, terms))), port.dtype.itemsize)
@@ -72,56 +116,8 @@ class Gemm:
         )
         prepared = [0] * len(self.inputs)
         for side, port in enumerate(self.inputs[:2]):
-            if recipe.converts[side]:
+            if recipe.converts(port.dtype):
                 batch = tuple(n if port.follows(i) else 1 for i, n in enumerate(tile[:-2]))
-                shape = recipe.prepared_shape(side, batch, tile[side - 2], len(terms))
-                prepared[side] = padded_bytes(shape, recipe.arithmetic.factor.itemsize)
-        total = padded_bytes(recipe.total_shape(tile), recipe.total.itemsize)
-        product = padded_bytes(recipe.product_shape(tile), recipe.arithmetic.product.itemsize)
-        scratch = (0 if recipe.sums_in_output else total, product if recipe.adds_apart else 0)
+                prepared[side] = recipe.prepared_bytes(side, batch, tile[side - 2], len(terms))
+        scratch = recipe.scratch_bytes(tile, recipe.sums_in_output)
         return Footprint(tuple(panels), tuple(prepared), output, scratch, recipe.sums_in_output)
-
-
-_choose = lru_cache(maxsize=256)(arithmetic.choose)
-
-
-class Recipe:
-    """The buffers through which a `Gemm` passes. Its footprint and its kernel both follow this."""
-
-    def __init__(self, op: Gemm, abilities: Abilities, step: int) -> None:
-        chosen = self.arithmetic = op.arithmetic(abilities)
-        result, pieces = op.output.dtype, chosen.pieces(op.depth, step)
-        exact = dtypes.is_integer(result)
-        # One call that needs no finishing may round straight to its factors' type.
-        finished = pieces == 1 and op.alpha == 1 and len(op.inputs) == 2 and not exact
-        self.total = (
-            result if finished and chosen.factor == result else chosen.total(result, pieces)
-        )
-        # A row of ones under the left factor and a column beside the right one make the product
-        # deliver the row and column sums by which zero points and offsets are taken out.
-        offsets = any(limb.offset for limbs in chosen.limbs for limb in limbs)
-        self.border = int(offsets or any(port.name in ZERO_POINTS for port in op.inputs))
-        self.converts = tuple(exact or port.dtype != chosen.factor for port in op.inputs[:2])
-        self.sums_in_output = self.total == result and not self.border
-        # Whether BLAS writes to a buffer of its own, which is then added to the total.
-        self.adds_apart = exact or (
-            pieces > 1 and not (abilities.accumulates and self.total == chosen.product)
-        )
-
-    def _padded(self, length: int) -> int:
-        """int8 runs on tensor cores only at multiples of 4, and fastest at multiples of 16."""
-        if self.arithmetic.factor != dtypes.INT8:
-            return length
-        return round_up(length, 16 if length > 64 else 4)
-
-    def prepared_shape(self, side: int, batch: Shape, edge: int, terms: int) -> Shape:
-        """A converted panel: (limb, *batch, row of a or column of b, term)."""
-        limbs = max(1, len(self.arithmetic.limbs[side]))
-        return (limbs, *batch, self._padded(edge + self.border), self._padded(terms))
-
-    def total_shape(self, tile: Shape) -> Shape:
-        return (*tile[:-2], tile[-2] + self.border, tile[-1] + self.border)
-
-    def product_shape(self, tile: Shape) -> Shape:
-        *batch, rows, columns = self.total_shape(tile)
-        return (*batch, self._padded(rows), self._padded(columns))

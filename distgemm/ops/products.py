@@ -11,10 +11,10 @@ from distgemm import dtypes
 from distgemm.dtypes import DType, Spec
 from distgemm.errors import InvalidInput
 from distgemm.geometry import Shape
-from distgemm.ops.base import Port, Role
-from distgemm.ops.gemm import ZERO_POINTS, Gemm
+from distgemm.ops import arguments
+from distgemm.ops.base import Role
+from distgemm.ops.gemm import ZERO_POINTS, Gemm, MatrixPort
 
-PRECISIONS = ("full", "tf32", "3m", "emulated")
 # NumPy allows 64 axes, and a converted panel has one more than the result.
 _MOST_AXES = 32
 
@@ -35,12 +35,9 @@ def gemm(
     out_dtype: Any = None,
     precision: str = "full",
 ) -> Gemm:
-    if not isinstance(precision, str) or precision.lower() not in PRECISIONS:
-        raise InvalidInput(f"precision is {precision!r}; choose one of {', '.join(PRECISIONS)}")
+    precision = arguments.precision_name(precision)
     flags = (transposition("trans_a", trans_a), transposition("trans_b", trans_b))
-    natural = dtypes.promote(*(spec.dtype for spec in (a, b, c) if spec is not None))
-    result = _result_type(natural, out_dtype)
-    work = result if dtypes.is_integer(result) else dtypes.promote(natural, result)
+    result, work = arguments.result_and_work(out_dtype, a, b, c)
     alpha, beta = _scalar("alpha", alpha, work), _scalar("beta", beta, work)
 
     batch, m, n, depth = _dimensions(a, b, flags)
@@ -59,15 +56,15 @@ def gemm(
     ]
     if c is not None and beta != 0:
         axes = result_axes[len(result_axes) - len(c.shape) :]
-        inputs.append(Port("c", c.shape, c.dtype, Role.TILE, axes))
+        inputs.append(MatrixPort("c", c.shape, c.dtype, Role.TILE, axes))
     return Gemm(
         name="gemm",
         inputs=tuple(inputs),
-        output=Port("out", batch + matrix, result, Role.TILE, result_axes, len(kept) == 2),
+        output=MatrixPort("out", batch + matrix, result, Role.TILE, result_axes, len(kept) == 2),
         space=(*batch, m, n),
         depth=depth,
         work=work,
-        precision=precision.lower(),
+        precision=precision,
         alpha=alpha if depth else 1,  # an empty sum is zero, even times infinity
         beta=beta if c is not None else 0,
         conjugate=(
@@ -86,17 +83,7 @@ def matmul_integer(
     out_dtype: Any = None,
     precision: str = "full",
 ) -> Gemm:
-    for name, spec in (("a", a), ("b", b)):
-        if spec.dtype not in (dtypes.INT8, dtypes.UINT8):
-            raise InvalidInput(
-                f"{name} is {spec.dtype}, but matmul_integer takes int8 or uint8; "
-                "use matmul for other types"
-            )
-    if out_dtype is not None and dtypes.supported("out_dtype", out_dtype) != dtypes.INT32:
-        raise InvalidInput(
-            f"out_dtype is {out_dtype}, but matmul_integer gives int32; "
-            "use matmul with out_dtype for another result type"
-        )
+    arguments.check_quantized("matmul", out_dtype, a=a, b=b)
     op = gemm(a, b, out_dtype=dtypes.INT32, precision=precision)
     points = tuple(
         _zero_point(op, side, spec)
@@ -110,11 +97,7 @@ def fit_literal(name: str, value: Any, earlier: Mapping[str, Spec], out_dtype: A
     """Give a number for `c`, or a zero point in memory, the type that the product implies."""
     if name == "c" and type(value) in (int, float, complex):
         return _addend(value, dtypes.promote(earlier["a"].dtype, earlier["b"].dtype), out_dtype)
-    if name in ZERO_POINTS and isinstance(value, np.ndarray | np.generic | int | list | tuple):
-        owner = earlier[name[0]].dtype
-        if dtypes.is_integer(owner) and _holds_integers(value):
-            return _narrowed(name, np.asarray(value), owner)
-    return value
+    return arguments.fit_zero_point(name, value, earlier, out_dtype)
 
 
 def _addend(value: complex, common: DType, out_dtype: Any) -> dtypes.HostArray:
@@ -134,25 +117,6 @@ def _addend(value: complex, common: DType, out_dtype: Any) -> dtypes.HostArray:
         ) from None
 
 
-def _holds_integers(value: Any) -> bool:
-    try:
-        return dtypes.is_integer(np.asarray(value).dtype)
-    except ValueError:  # ragged, which is reported when the operand is resolved
-        return False
-
-
-def _narrowed(name: str, values: dtypes.HostArray, dtype: DType) -> dtypes.HostArray:
-    limits = np.iinfo(dtype)
-    if values.dtype != dtype and values.size:
-        for value in (values.min(), values.max()):
-            if not limits.min <= value <= limits.max:
-                raise InvalidInput(
-                    f"{name} holds {value}, outside the range of its operand's type {dtype}; "
-                    f"give values from {limits.min} to {limits.max}"
-                )
-    return values.astype(dtype, copy=False)
-
-
 def transposition(name: str, flag: Any) -> str:
     """A `trans_*` argument as "N", "T" or "C"."""
     if isinstance(flag, str) and flag.upper() in ("N", "T", "C"):
@@ -160,19 +124,6 @@ def transposition(name: str, flag: Any) -> str:
     if isinstance(flag, numbers.Integral | np.bool_) and flag in (0, 1):
         return "T" if flag else "N"
     raise InvalidInput(f"{name} is {flag!r}; give a bool, or 'N', 'T' or 'C'")
-
-
-def _result_type(natural: DType, out_dtype: Any) -> DType:
-    if out_dtype is None:
-        return natural
-    result = dtypes.supported("out_dtype", out_dtype)
-    if dtypes.holds(result, natural):
-        return result
-    is_complex = dtypes.is_complex(natural)
-    lost, needed = ("imaginary parts", "complex") if is_complex else ("fractions", "floating-point")
-    raise InvalidInput(
-        f"out_dtype {result} would drop the {lost} of a {natural} product; choose a {needed} type"
-    )
 
 
 def _scalar(name: str, value: Any, work: DType) -> complex:
@@ -244,14 +195,16 @@ def _batch_with(c: Spec, batch: Shape, matrix: Shape) -> Shape:
     return shape[: len(shape) - len(matrix)]
 
 
-def _factor(name: str, spec: Spec, role: Role, matrix: Shape, flag: str, rank: int) -> Port:
+def _factor(name: str, spec: Spec, role: Role, matrix: Shape, flag: str, rank: int) -> MatrixPort:
     if len(spec.shape) == 1:
-        return Port(name, spec.shape, spec.dtype, role, (rank + 2,))
+        return MatrixPort(name, spec.shape, spec.dtype, role, (rank + 2,))
     batch = range(rank + 2 - len(spec.shape), rank)
-    return Port(name, spec.shape, spec.dtype, role, (*batch, *matrix[:: 1 if flag == "N" else -1]))
+    return MatrixPort(
+        name, spec.shape, spec.dtype, role, (*batch, *matrix[:: 1 if flag == "N" else -1])
+    )
 
 
-def _zero_point(op: Gemm, side: int, spec: Spec) -> Port:
+def _zero_point(op: Gemm, side: int, spec: Spec) -> MatrixPort:
     """A scalar, or one value for each row of `a` (side 0) or column of `b` (side 1)."""
     name, owner, rank = ZERO_POINTS[side], op.inputs[side], len(op.space) - 2
     if not dtypes.is_integer(spec.dtype):
@@ -261,10 +214,10 @@ def _zero_point(op: Gemm, side: int, spec: Spec) -> Port:
     length = op.space[rank + side]
     full = (*owner.shape[:-2], *((length, 1), (1, length))[side])
     if spec.shape in ((), (1,), (length,)):
-        return Port(name, spec.shape, spec.dtype, Role.TILE, (rank + side,) * len(spec.shape))
+        return MatrixPort(name, spec.shape, spec.dtype, Role.TILE, (rank + side,) * len(spec.shape))
     if len(spec.shape) > 1 and _broadcast(spec.shape, full) == full:
         axes = tuple(range(rank + 2 - len(spec.shape), rank + 2))
-        return Port(name, spec.shape, spec.dtype, Role.TILE, axes)
+        return MatrixPort(name, spec.shape, spec.dtype, Role.TILE, axes)
     raise InvalidInput(
         f"{name} has shape {spec.shape}, but {owner.name} has shape {owner.shape}; give a scalar, "
         f"or one value per {('row', 'column')[side]} in the shape ({length},) or {full}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput
-from distgemm.ops import products
+from distgemm.ops import arguments, convolutions, products
 from distgemm.ops.base import Op
 
 
@@ -22,6 +22,9 @@ OPERATIONS = {
     "matmul": Operation(products.matmul, products.fit_literal),
     "gemm": Operation(products.gemm, products.fit_literal),
     "matmul_integer": Operation(products.matmul_integer, products.fit_literal),
+    "conv": Operation(convolutions.conv, arguments.fit_zero_point),
+    "conv_transpose": Operation(convolutions.conv_transpose, arguments.fit_zero_point),
+    "conv_integer": Operation(convolutions.conv_integer, arguments.fit_zero_point),
 }
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from distgemm.geometry import Shape, ceil_div
+from distgemm.geometry import ceil_div
 from distgemm.ops.base import Method, Op, Port
 from distgemm.planning.cuts import Cuts, Grid
 from distgemm.planning.hardware import Hardware, Rates, Traits
@@ -30,12 +30,14 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
     share, steps = ceil_div(grid.tiles, workers), grid.steps
     part = share / grid.tiles
     loads = _loads(cuts, workers)
-    once = [_copy_bytes(grid, port, traits.row_bytes[0]) / rates.link_bytes for port in op.inputs]
+    once = [link_bytes(grid, port, traits.row_bytes[0]) / rates.link_bytes for port in op.inputs]
     upload = part * sum(seconds * times for seconds, times in zip(once, loads, strict=True))
-    download = part * _copy_bytes(grid, op.output, traits.row_bytes[1]) / rates.link_bytes
+    download = part * link_bytes(grid, op.output, traits.row_bytes[1]) / rates.link_bytes
     touched = steps * sum(cuts.footprint.panels[:2]) + (2 * steps - 1) * cuts.footprint.output
-    compute = share * steps * _GAP_SECONDS + max(
-        part * method.flops / (rates.flops(method) * _efficiency(cuts, traits)),
+    passing = 2 * cuts.footprint.passed / traits.memory_bytes_per_second
+    flops = part * method.flops * grid.overlap.computed
+    compute = share * steps * (_GAP_SECONDS + passing) + max(
+        flops / (rates.flops(method) * _efficiency(grid, traits)),
         share * touched / traits.memory_bytes_per_second,
     )
     overhead = share * steps * _ISSUE_SECONDS
@@ -54,7 +56,7 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
         seconds += (upload + download + overhead) / 2
     busy = {"compute": compute, "upload": upload, "download": download}
     busy["overhead"] = overhead + _DISPATCH_SECONDS
-    traffic = sum(port.nbytes * times for port, times in zip(op.inputs, loads, strict=True))
+    traffic = sum(grid.covered_bytes(p) * times for p, times in zip(op.inputs, loads, strict=True))
     return Cost(
         traffic_bytes=round(traffic) + op.output.nbytes,
         seconds=seconds + _DISPATCH_SECONDS,
@@ -63,15 +65,15 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
     )
 
 
-def _copy_bytes(grid: Grid, port: Port, row_bytes: int) -> float:
-    """The size of an operand, plus `row_bytes` for each contiguous run in which it moves."""
+def link_bytes(grid: Grid, port: Port, row_bytes: int) -> float:
+    """What one pass over an operand moves, plus `row_bytes` for each contiguous run."""
     region = grid.op.region(port, tuple(map(range, grid.tile)), next(grid.ranges()))
     run = port.dtype.itemsize
     for cut, length in zip(region[::-1], port.shape[::-1], strict=True):
         run *= max(1, len(cut))
         if len(cut) < length:
             break
-    return port.nbytes * (1 + row_bytes / run)
+    return grid.covered_bytes(port) * (1 + row_bytes / run)
 
 
 def _idle_at_start(cuts: Cuts, height: int, held: float, streamed: float, tile: float) -> float:
@@ -107,10 +109,9 @@ def traffic_lower_bound_bytes(op: Op, hardware: Hardware, workers: int) -> int:
     ports = (*op.inputs[:2], op.output)
     itemsize = min(port.dtype.itemsize for port in ports)
     room = hardware.memory_bytes / itemsize
-    repeated = (a for a in op.axes.batch if not op.inputs[0].follows(a))
-    volume = math.prod(op.space) * op.depth / math.prod(op.space[a] for a in repeated) / workers
+    once, multiplications = op.reuse
+    volume = multiplications / workers
     elements = max(3 * volume ** (2 / 3), 2 * volume / math.sqrt(room) - 2 * room)
-    once = sum(port.nbytes for port in (*op.inputs, op.output))
     return max(once, int(elements * itemsize * workers))
 
 
@@ -133,17 +134,13 @@ def _loads(cuts: Cuts, workers: int) -> list[float]:
     return loads
 
 
-def _efficiency(cuts: Cuts, traits: Traits) -> float:
+def _efficiency(grid: Grid, traits: Traits) -> float:
     """The share of its full rate that the device reaches on one step."""
-    grid, axes = cuts.grid, cuts.grid.op.axes
-
-    def volume(group: Shape) -> int:
-        return math.prod(grid.tile[axis] for axis in group)
-
-    thin = sum(traits.half_speed_edge / volume(group) for group in (axes.rows, axes.columns))
-    efficiency = 1 / (1 + thin + traits.half_speed_step / grid.step)
+    batch, m, n, k = (max(1, length) for length in grid.op.product(grid.tile, grid.step))
+    thin = traits.half_speed_edge / m + traits.half_speed_edge / n
+    efficiency = 1 / (1 + thin + traits.half_speed_step / k)
     if traits.wave_elements:
-        waves = math.prod(grid.tile) / traits.wave_elements
+        waves = batch * m * n / traits.wave_elements
         # Below one wave, cuBLAS wins part of the loss back with smaller blocks and a split sum.
         efficiency *= waves / math.ceil(waves) if waves > 1 else math.sqrt(waves)
     return efficiency

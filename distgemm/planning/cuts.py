@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from distgemm.geometry import Box, Shape, ceil_div, round_up
-from distgemm.ops.base import Abilities, Footprint, Op
+from distgemm.ops.base import Abilities, Footprint, Op, Overlap, Port
 
 ALIGNMENT_BYTES = 256  # of every buffer, as cuBLAS asks
 
@@ -30,6 +30,14 @@ class Grid:
     @property
     def steps(self) -> int:
         return max(1, ceil_div(self.op.depth, self.step))
+
+    @cached_property
+    def overlap(self) -> Overlap:
+        return self.op.overlap(self.tile)
+
+    def covered_bytes(self, port: Port) -> float:
+        """The size of all the different panels or tiles of `port`."""
+        return port.nbytes * (self.overlap.read if port is self.op.inputs[0] else 1)
 
     def count(self, axes: Shape) -> int:
         return math.prod(self.counts[axis] for axis in axes)

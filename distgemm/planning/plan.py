@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from distgemm.geometry import round_up
+from distgemm.geometry import round_up, shape_of
 from distgemm.ops.base import Op
 from distgemm.planning.cost import estimate, traffic_lower_bound_bytes
 from distgemm.planning.cuts import Cuts
@@ -64,6 +64,7 @@ class Plan:
             "workers": self.workers,
             "tasks": self.tasks,
             "tiles": grid.tiles,
+            "gemm": self.op.product(self.op.space, self.op.depth)._asdict(),
             "tile_shape": list(grid.tile),
             "steps": grid.steps,
             "flops": self.op.flops,
@@ -78,17 +79,20 @@ class Plan:
         return json.dumps(self.to_dict(), indent=2)
 
     def __str__(self) -> str:
-        grid, hardware = self.cuts.grid, self.hardware
+        op, grid, hardware = self.op, self.cuts.grid, self.hardware
+        batch, m, n, k = op.product(op.space, op.depth)
+        tile = shape_of(op.region(op.output, tuple(map(range, grid.tile)), range(0)))
         rows = {
             **{
                 port.name: f"{format_shape(port.shape)} {port.dtype}, {format_bytes(port.nbytes)}"
-                for port in (*self.op.inputs, self.op.output)
+                for port in (*op.inputs, op.output)
             },
+            "GEMM": f"M={m}, N={n}, K={k}" + (f", in a batch of {batch}" if batch != 1 else ""),
             "workers": f"{self.workers} of {hardware.workers}, "
             f"{hardware.backend}, {hardware.device}",
             "precision": self.precision,
             "tasks": f"{self.tasks}, over {format_count(grid.tiles, 'tile')} of "
-            f"{format_shape(grid.tile)}, each in {format_count(grid.steps, 'step')} of {grid.step}",
+            f"{format_shape(tile)}, each in {format_count(grid.steps, 'step')} of {grid.step}",
             "workspace": f"{format_bytes(self.workspace_bytes)} per worker, of "
             f"{format_bytes(hardware.memory_bytes)} allowed",
             "traffic": f"{format_bytes(self.traffic_bytes)}, lower bound "
@@ -97,7 +101,7 @@ class Plan:
         }
         width = max(map(len, rows))
         lines = (f"  {label:<{width}}  {text}" for label, text in rows.items())
-        return "\n".join((f"Plan for {self.op.name}", *lines))
+        return "\n".join((f"Plan for {op.name}", *lines))
 
 
 @lru_cache(maxsize=512)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from distgemm.errors import DoesNotFit
-from distgemm.geometry import Shape, ceil_div, round_up
+from distgemm.geometry import Shape, ceil_div
 from distgemm.ops.base import Op
-from distgemm.planning import slots
+from distgemm.planning import slots, tiles
 from distgemm.planning.cost import estimate
 from distgemm.planning.cuts import Cuts, Grid
 from distgemm.planning.hardware import Hardware
@@ -31,7 +31,7 @@ Score: TypeAlias = tuple[float, float]
 
 def best_cuts(op: Op, hardware: Hardware, workers: int, least_tiles: int) -> Cuts:
     """Cuts into at least `least_tiles` tiles, if the shapes allow, for `workers` workers."""
-    whole = slots.streaming(_grid(op, 1, (0, 0, 0, 0)), hardware)
+    whole = slots.streaming(tiles.cut(op, hardware.traits, (1, 1, 1, 1)), hardware)
     small = whole.workspace_bytes - whole.library_bytes <= _UNCUT_BYTES
     if not op.output.nbytes or (
         small and least_tiles == 1 and whole.workspace_bytes <= hardware.memory_bytes
@@ -47,10 +47,17 @@ def best_cuts(op: Op, hardware: Hardware, workers: int, least_tiles: int) -> Cut
 def _smallest(op: Op, hardware: Hardware) -> Cuts:
     """The cuts of least memory that are worth running."""
     tile = [1] * len(op.space)
+    terms = op.product(tuple(tile), 1).k  # of the matrix product, for each term of the operation
+    step = max(1, min(op.depth, _SMALLEST_EDGE // terms))
     for axis in (op.axes.rows[-1], op.axes.columns[-1]):
         tile[axis] = min(op.space[axis], _SMALLEST_EDGE)
-    grid = Grid(op, tuple(tile), max(1, min(op.depth, _SMALLEST_EDGE)))
-    cuts = slots.streaming(grid, hardware)
+    cuts = slots.streaming(Grid(op, tuple(tile), step), hardware)
+    if _oversize(cuts):
+        raise DoesNotFit(
+            f"even the smallest tile of this {op.name} needs a buffer of "
+            f"{format_bytes(max(cuts.footprint.buffers))}, and none may reach 2 GiB; "
+            "use a smaller kernel, dilations or strides"
+        )
     if cuts.workspace_bytes > hardware.memory_bytes:
         raise DoesNotFit(
             f"{op.name} needs at least {format_bytes(cuts.workspace_bytes)} of working memory per "
@@ -59,15 +66,8 @@ def _smallest(op: Op, hardware: Hardware) -> Cuts:
     return cuts
 
 
-def _grid(op: Op, granule: int, point: Point) -> Grid:
-    tile = [1] * len(op.space)
-    for group, rung in zip((op.axes.batch, op.axes.rows, op.axes.columns), point, strict=False):
-        pieces = _pieces(rung)
-        for axis in group:  # outer axes are cut first, so that tiles stay contiguous
-            length = max(1, op.space[axis])
-            tile[axis] = _edge(length, pieces, granule)
-            pieces = ceil_div(pieces, length)
-    return Grid(op, tuple(tile), _edge(max(1, op.depth), _pieces(point[3]), granule))
+def _oversize(cuts: Cuts) -> float:
+    return sum(max(0, size / _LARGEST_BUFFER_BYTES - 1) for size in cuts.footprint.buffers)
 
 
 def _pieces(rung: int) -> int:
@@ -77,12 +77,6 @@ def _pieces(rung: int) -> int:
 
 def _rung(pieces: int) -> int:
     return next(rung for rung in itertools.count() if _pieces(rung) >= pieces)
-
-
-def _edge(length: int, pieces: int, granule: int) -> int:
-    edge = ceil_div(length, pieces)
-    quantum = min(granule, 1 << max(0, edge.bit_length() - 2))
-    return min(length, round_up(edge, quantum))
 
 
 class _Search:
@@ -106,6 +100,8 @@ class _Search:
     def _squares(self) -> Iterator[Point]:
         """Tiles of every size, as square as the shapes allow, with the sum whole and cut."""
         batch, rows, columns, depth = self._volumes
+        outermost = self._op.output.axes[:1]
+        batch_inside = batch > 1 and not set(outermost) & set(self._op.axes.batch)
         for power in range(15):
             area = 4**power
             height = min(rows, max(2**power, area // columns))
@@ -114,6 +110,8 @@ class _Search:
             for step in (depth, area // max(height, width)):
                 edges = (matrices, height, width, step)
                 yield tuple(map(_rung, map(ceil_div, (batch, rows, columns, depth), edges)))
+            if batch_inside:  # then tiles are contiguous only if the rows alone are cut
+                yield (0, _rung(ceil_div(rows, max(1, area // (batch * columns)))), 0, 0)
 
     def _climb(self, point: Point) -> Point:
         """Move along one or two dimensions at a time, for as long as that helps."""
@@ -136,14 +134,12 @@ class _Search:
 
     def _evaluate(self, point: Point) -> Score:
         hardware = self._hardware
-        grid = _grid(self._op, hardware.traits.granule, point)
+        grid = tiles.cut(self._op, hardware.traits, [*map(_pieces, point)])
         workers = min(self._workers, grid.tiles)
         base = slots.streaming(grid, hardware, workers)
-        sizes = base.footprint
-        buffers = (*sizes.panels, *sizes.prepared, sizes.output, *sizes.scratch)
         excess = (
             max(0, base.workspace_bytes / hardware.memory_bytes - 1)
-            + sum(max(0, size / _LARGEST_BUFFER_BYTES - 1) for size in buffers)
+            + _oversize(base)
             + max(0, math.log2(self._least_tiles / grid.tiles))
         )
         options = [base] if excess else [base, *slots.holding(base, hardware, workers)]

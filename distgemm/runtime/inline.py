@@ -6,6 +6,8 @@ import numpy as np
 
 from distgemm.backends.cpu import CpuBackend
 from distgemm.dtypes import HostArray
+from distgemm.geometry import index
+from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_kernel
 from distgemm.ops.base import Op
 from distgemm.units import MiB
@@ -27,15 +29,17 @@ def compute(op: Op, inputs: Sequence[HostArray]) -> HostArray:
     backend, step = CpuBackend(), max(1, op.depth)
     sizes = op.footprint(backend.abilities, op.space, step)
     scratch = [backend.allocate(size) for size in sizes.scratch]
-    kernel = make_kernel(op, step, backend.abilities, backend, backend.calculator(), scratch)
-    panels = [
-        # Always a copy, because a kernel may prepare a panel in place.
-        kernel.prepare(number, np.array(array, port.dtype, order="C"), backend.allocate(size))
-        if array.size
-        else None
-        for number, (port, array, size) in enumerate(
-            zip(op.inputs, inputs, sizes.prepared, strict=True)
-        )
-    ]
-    kernel.step(out, panels, first=True, last=True)
+    setting = Setting(backend.abilities, op.space, step, backend, backend.calculator(), scratch)
+    kernel, tile = make_kernel(op, setting), tuple(map(range, op.space))
+
+    def panel(number: int) -> HostArray | None:
+        port = op.inputs[number]
+        part = inputs[number][index(op.region(port, tile, range(op.depth)))]
+        if not part.size:
+            return None
+        copy = np.array(part, port.dtype, order="C")  # a kernel may prepare a panel in place
+        prepared: HostArray = kernel.prepare(number, copy, backend.allocate(sizes.prepared[number]))
+        return prepared
+
+    kernel.step(tile, out, list(map(panel, range(len(inputs)))), first=True, last=True)
     return out

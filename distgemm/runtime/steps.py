@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from distgemm.backends.base import Array, Backend, Calculator
-from distgemm.geometry import Box, layout, shape_of
+from distgemm.geometry import Box, shape_of
 from distgemm.ops.base import Port, Role
 from distgemm.runtime.transfers import Channel, Transfer
 from distgemm.runtime.workspace import Assignment, Launched, OutputSlot, Panel, Workspace
@@ -101,11 +101,10 @@ class Task:
         self._workspace.check()
         op, before = self._op, self._uploaded_bytes
         first, last = terms.start == 0, terms.stop == op.depth
+        regions = (op.region(port, tile.box, terms) for port in op.inputs)
         panels = [
-            self._fetch(number, op.region(port, tile.box, terms))
-            if (last if port.role is Role.TILE else terms)
-            else None
-            for number, port in enumerate(op.inputs)
+            self._fetch(number, box) if all(box) and (last or port.role is not Role.TILE) else None
+            for number, (port, box) in enumerate(zip(op.inputs, regions, strict=True))
         ]
         step = self._stages.compute.submit(self._launch, tile, panels, first, last)
         self._steps.append(step)
@@ -155,7 +154,8 @@ class Task:
             start = stream.mark()
             for number, panel in fresh.items():
                 panel.prepared = workspace.kernel.prepare(number, panel.array, panel.spare)
-            workspace.kernel.step(tile.array, [p and p.prepared for p in panels], first, last)
+            prepared = [panel and panel.prepared for panel in panels]
+            workspace.kernel.step(tile.box, tile.array, prepared, first, last)
             end = stream.mark()
             if not last:
                 return Launched(start, end, Transfer())
@@ -168,7 +168,6 @@ class Task:
             raise
 
     def _view(self, buffer: Array, port: Port, store: Store, box: Box) -> Array:
-        """A box on the device lies the way its operand does, so that no copy has to transpose."""
         shape = shape_of(box)
-        strides = layout(shape, port.dtype.itemsize, port.swappable and store.transposed, True)
+        strides = port.strides(shape, store.transposed)
         return self._stages.backend.view(buffer, shape, port.dtype, strides)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from distgemm.backends.base import Array, Backend, Calculator, Mark
 from distgemm.geometry import Box
+from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_kernel
 from distgemm.planning.cuts import Cuts, aligned
 from distgemm.runtime.transfers import Transfer
@@ -76,9 +77,9 @@ class Workspace:
         ]
         self.outputs = deque(OutputSlot(take(sizes.output)) for _ in range(cuts.output_slots))
         scratch = [take(size) for size in sizes.scratch]
-        self.kernel = make_kernel(
-            cuts.grid.op, cuts.grid.step, cuts.abilities, backend, calculator, scratch
-        )
+        grid = cuts.grid
+        setting = Setting(cuts.abilities, grid.tile, grid.step, backend, calculator, scratch)
+        self.kernel = make_kernel(grid.op, setting)
 
     def fail(self, error: BaseException) -> BaseException:
         """Stop every task that uses these slots. Returns the first error, which is the cause."""

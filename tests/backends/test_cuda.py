@@ -17,15 +17,28 @@ from distgemm.planning.cuts import Grid
 from distgemm.runtime import gpus
 from tests.support import WORKERS, assert_close, assert_product, error, random, run_with_cuts, wide
 
+VARIANTS = {
+    "elementwise.cu": [""],
+    "expand.cu": ["WORD=1 PACK=4 RUN=4", "WORD=8 PACK=2 RUN=1", "WORD=16 PACK=1 RUN=4"],
+    "gather.cu": [
+        "X_TYPE=BF16 SUM_TYPE=F32 TRANSPOSED=0 WEIGHTS=1 RUN=4",
+        "X_TYPE=F32 SUM_TYPE=F64 TRANSPOSED=1 WEIGHTS=0 RUN=1",
+        "X_TYPE=C64 SUM_TYPE=C64 TRANSPOSED=1 WEIGHTS=2 RUN=4",
+        "X_TYPE=U8 SUM_TYPE=I64 TRANSPOSED=0 WEIGHTS=2 RUN=4",
+    ],
+}
+
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_kernels_compile(tmp_path, architecture):
     sources = [p for p in resources.files("distgemm.backends.cuda").iterdir() if p.suffix == ".cu"]
-    assert sources
+    assert {source.name for source in sources} == set(VARIANTS)
     for source in sources:
-        flags = ["-std=c++17", f"-arch={architecture}", "-cubin", "-Werror=all-warnings"]
-        subprocess.run(["nvcc", *flags, "-o", tmp_path / "kernel.cubin", source], check=True)
+        for variant in VARIANTS[source.name]:
+            flags = ["-std=c++17", f"-arch={architecture}", "-cubin", "-Werror=all-warnings"]
+            flags += [f"-D{macro}" for macro in variant.split()]
+            subprocess.run(["nvcc", *flags, "-o", tmp_path / "kernel.cubin", source], check=True)
 
 
 @pytest.mark.gpu

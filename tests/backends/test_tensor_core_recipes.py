@@ -3,14 +3,19 @@
 This checks the shared logic (offsets, padding, borders, pieces) and says nothing about a GPU.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from distgemm import dtypes
 from distgemm.backends.cpu import CpuBackend, CpuCalculator
+from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_kernel
 from distgemm.ops.base import Abilities
 from distgemm.request import make_request
+from tests.conv.reference import random_problem
+from tests.places import assert_each_close
 from tests.support import assert_close, random, wide
 
 TENSOR_CORES = Abilities(frozenset([dtypes.INT8, *dtypes.HALVES]), accumulates=True)
@@ -26,24 +31,27 @@ class AddingCalculator(CpuCalculator):
         out[...] = wide(a) @ wide(b) + (wide(out) if add else 0)
 
 
-def compute(name, operands, step, **options):
+def compute(name, operands, step, abilities=TENSOR_CORES, **options):
     op, backend = make_request(name, operands, options).op, CpuBackend()
 
     def poisoned(size):
         return np.full(size, 0xFF, np.uint8)
 
-    sizes = op.footprint(TENSOR_CORES, op.space, step)
+    operands = [x for x in operands if x is not None]
+    step = step if op.permitted(op.space, step) == op.space else op.depth
+    sizes = op.footprint(abilities, op.space, step)
     scratch = list(map(poisoned, sizes.scratch))
-    kernel = make_kernel(op, step, TENSOR_CORES, backend, AddingCalculator(), scratch)
+    setting = Setting(abilities, op.space, step, backend, AddingCalculator(), scratch)
+    kernel, tile = make_kernel(op, setting), tuple(map(range, op.space))
     out = np.empty(op.output.shape, op.output.dtype)
     for start in range(0, op.depth, step):
         terms = range(start, min(start + step, op.depth))
-        boxes = (op.region(port, tuple(map(range, op.space)), terms) for port in op.inputs)
+        boxes = (op.region(port, tile, terms) for port in op.inputs)
         panels = [
             kernel.prepare(i, np.array(x[np.ix_(*box)]), poisoned(sizes.prepared[i]))
             for i, (x, box) in enumerate(zip(operands, boxes, strict=True))
         ]
-        kernel.step(out, panels, start == 0, terms.stop == op.depth)
+        kernel.step(tile, out, panels, start == 0, terms.stop == op.depth)
     return out
 
 
@@ -65,3 +73,12 @@ def test_float16(rng, alpha, out_dtype, step):
     a, b = random(rng, (9, 5000), "f2"), random(rng, (5000, 11), "f2")
     got = compute("gemm", [a, b], step, alpha=alpha, out_dtype=out_dtype)
     assert_close(got, alpha * wide(a) @ wide(b), out_dtype)
+
+
+@pytest.mark.parametrize("op", ["conv", "conv_transpose", "conv_integer"])
+def test_convolutions(rng, op):
+    for _ in range(150):
+        problem = random_problem(rng, op)
+        abilities = replace(TENSOR_CORES, piece_bytes=int(2 ** rng.uniform(0, 22)))
+        got = compute(op, problem.operands, int(rng.integers(1, 30)), abilities, **problem.options)
+        assert_each_close(got, problem.exact, problem.size)

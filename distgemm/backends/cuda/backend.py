@@ -15,6 +15,7 @@ from distgemm.backends.cuda.streams import CudaStream, copies_directly
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Shape, span_bytes
 from distgemm.ops.base import Abilities
+from distgemm.units import MiB
 
 
 class CudaBackend:
@@ -29,6 +30,8 @@ class CudaBackend:
             factors=frozenset([dtypes.INT8, *(dtypes.HALVES if ampere else [dtypes.FLOAT16])]),
             precisions=frozenset(["3m", "tf32"] if tf32 else ["3m"]),
             accumulates=True,
+            correlates=True,
+            piece_bytes=512 * MiB,
         )
 
     def device(self) -> Device:

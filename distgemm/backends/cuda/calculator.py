@@ -1,21 +1,25 @@
-"""Arithmetic on one stream: products by cuBLAS, everything else by elementwise.cu."""
+"""Arithmetic on one stream: products by cuBLAS, everything else by the kernels of this folder."""
 
-from importlib import resources
-
-import cupy
-import numpy as np
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 from distgemm import dtypes
 from distgemm.backends.base import Array
+from distgemm.backends.cuda import launch
+from distgemm.backends.cuda import windows as window_kernels
 from distgemm.backends.cuda.cublas import Cublas
 from distgemm.backends.cuda.streams import TwinStream
-from distgemm.geometry import broadcast_strides, ceil_div, coalesce, round_up
+from distgemm.geometry import Shape, coalesce, round_up
 from distgemm.ops.arithmetic import Limb
+from distgemm.ops.windows import Window
 
-_THREADS = 256
-_TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(dtypes.SUPPORTED)}  # `enum Type`
-_WALK_WORDS = 2 + 4 + 4 + 32 * 5  # `struct Walk`
-_WALK = np.dtype([("words", np.int64, (_WALK_WORDS,))])
+# As in elementwise.cu.
+_RUN, _AXES = 4, 32
+_FLOAT_SCALARS, _INTEGER_SCALARS = struct.Struct("4dq"), struct.Struct("2Q3q")
+_OPERANDS = struct.Struct("4q4i")
+
 _WHOLE = Limb()
 # Products of 16- and 8-bit factors wait for the link, and smaller ones gain nothing from halving.
 _LEAST_HALVED_ROWS, _LEAST_HALVED_ELEMENTS, _BLOCK_ROWS = 2048, 1 << 23, 256
@@ -25,10 +29,8 @@ class CudaCalculator:
     def __init__(self) -> None:
         self.stream = TwinStream()
         self._handles = [Cublas(half.raw.ptr) for half in self.stream.halves]
-        source = resources.files(__package__).joinpath("elementwise.cu").read_text()
-        module = cupy.RawModule(code=source, options=("--std=c++17",))
-        self._float = module.get_function("combine_float")
-        self._integer = module.get_function("combine_integer")
+        self._float = launch.kernel("elementwise.cu", "combine_float")
+        self._integer = launch.kernel("elementwise.cu", "combine_integer")
 
     def set_workspace(self, buffer: Array) -> None:
         size = buffer.size // 2
@@ -62,8 +64,8 @@ class CudaCalculator:
         if dtypes.is_integer(out.dtype):
             self._launch_integer(arrays, int(alpha.real), int(beta.real), _WHOLE)
         else:
-            scales = map(np.float64, (alpha.real, alpha.imag, beta.real, beta.imag))
-            self._launch(self._float, arrays, (*scales, np.int64(conjugate)))
+            scalars = (alpha.real, alpha.imag, beta.real, beta.imag, conjugate)
+            self._launch(self._float, arrays, _FLOAT_SCALARS.pack(*scalars))
 
     def extract(self, out: Array, x: Array, limb: Limb) -> None:
         self._launch_integer((out, x, None, None), 1, 0, limb)
@@ -71,32 +73,48 @@ class CudaCalculator:
     def fill(self, out: Array, value: int) -> None:
         self.combine(out, None, value)
 
+    def expand(self, out: Array, x: Array, windows: Sequence[Window], padding: Array) -> None:
+        window_kernels.expand(self.stream.whole(), out, x, windows, padding)
+
+    def fold(self, out: Array, x: Array, windows: Sequence[Window], plus: Array) -> None:
+        window_kernels.fold(self.stream.whole(), out, x, windows, plus)
+
+    def correlate(
+        self,
+        out: Array,
+        x: Array,
+        w: Array,
+        windows: Sequence[Window],
+        *,
+        transposed: bool,
+        plus: Array,
+        zero_point: Array,
+    ) -> None:
+        stream = self.stream.whole()
+        window_kernels.correlate(stream, out, x, w, windows, transposed, plus, zero_point)
+
     def close(self) -> None:
         for handle in self._handles:
             handle.close()
 
     def _launch_integer(self, arrays: tuple[Array, ...], alpha: int, beta: int, limb: Limb) -> None:
-        scales = (np.uint64(alpha % 2**64), np.uint64(beta % 2**64))
-        bits = map(np.int64, (limb.shift, limb.mask, limb.offset))
-        self._launch(self._integer, arrays, (*scales, *bits))
+        scalars = (alpha % 2**64, beta % 2**64, limb.shift, limb.mask, limb.offset)
+        self._launch(self._integer, arrays, _INTEGER_SCALARS.pack(*scalars))
 
-    def _launch(
-        self, kernel: cupy.RawKernel, arrays: tuple[Array, ...], scalars: tuple[np.generic, ...]
-    ) -> None:
+    def _launch(self, kernel: Any, arrays: tuple[Array, ...], scalars: bytes) -> None:
         out = arrays[0]
         if not out.size:
             return
-        absent = (0,) * out.ndim
-        strides = (absent if x is None else broadcast_strides(x.shape, x.strides) for x in arrays)
-        axes = coalesce(out.shape, *strides)
-        words = [
-            out.size,
-            len(axes),
-            *(0 if x is None else x.data.ptr for x in arrays),
-            *(0 if x is None else _TYPE_NUMBERS[x.dtype] for x in arrays),
-            *(word for length, steps in reversed(axes) for word in (length, *steps)),
-        ]
-        walk = np.zeros(1, _WALK)
-        walk["words"][0, : len(words)] = words
-        with self.stream.whole().raw:
-            kernel((ceil_div(out.size, _THREADS),), (_THREADS,), (walk, *scalars))
+        walk = _walk(out.shape, *(launch.spread_strides(x, out.ndim) for x in arrays))
+        operands = _OPERANDS.pack(*map(launch.address, arrays), *map(launch.type_of, arrays))
+        arguments = scalars + operands + walk.packed
+        self.stream.whole().launch(kernel.ptr, walk.blocks, launch.THREADS, arguments)
+
+
+@lru_cache(maxsize=1024)
+def _walk(shape: Shape, *strides: Shape) -> launch.Walk:
+    axes = coalesce(shape, *strides) or ((1, (0,) * len(strides)),)
+    # Runs along the innermost axis would break up the stretches that neighbouring threads share.
+    long = [n for n, (length, _) in enumerate(axes[:-1]) if length >= 8 * _RUN]
+    run_axis = long[0] if long else max(range(len(axes)), key=lambda n: axes[n][0])
+    return launch.walk(axes, run_axis, _RUN, _AXES)

@@ -34,6 +34,7 @@ class Driver:
         self._up = self._bind("cuMemcpyHtoDAsync_v2", c_void_p, c_void_p, c_size_t, c_void_p)
         self._down = self._bind("cuMemcpyDtoHAsync_v2", c_void_p, c_void_p, c_size_t, c_void_p)
         self._copy_2d = self._bind("cuMemcpy2DAsync_v2", c_char_p, c_void_p)
+        self._launch = self._bind("cuLaunchKernel", c_void_p, *[c_uint] * 7, *[c_void_p] * 3)
         self._create = self._bind("cuEventCreate", c_void_p, c_uint)
         self._synchronize = self._bind("cuEventSynchronize", c_void_p, blocks=True)
         self.spare_events: list[int] = []
@@ -79,6 +80,11 @@ class Driver:
         host = (0, 0, _HOST, addresses[1], 0, 0, pitches[1])
         target, source = (device, host)[::order]
         self._copy_2d(_COPY_2D.pack(*source, *target, width, height), stream)
+
+    def launch(self, stream: int, kernel: int, blocks: int, threads: int, argument: bytes) -> None:
+        """Of a kernel whose one argument is a struct."""
+        padded = c_char_p(argument + bytes(-len(argument) % 8))  # as the struct's size is
+        self._launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, byref(padded), None)
 
     def _bind(self, name: str, *types: Any, blocks: bool = False) -> Callable[..., int]:
         function = getattr(ctypes.CDLL("libcuda.so.1") if blocks else self._library, name)

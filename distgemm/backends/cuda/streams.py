@@ -49,6 +49,9 @@ class CudaStream:
         for addresses in offsets(outer[:-1], (device.data.ptr, host.ctypes.data)):
             self._driver.copy(self.raw.ptr, upload, addresses, pitches, width, height)
 
+    def launch(self, kernel: int, blocks: int, threads: int, argument: bytes) -> None:
+        self._driver.launch(self.raw.ptr, kernel, blocks, threads, argument)
+
     def mark(self) -> CudaMark:
         return CudaMark(self._driver, self._driver.record(self.raw.ptr))
 

@@ -1,4 +1,4 @@
-"""One command for each operation."""
+"""What the commands of all operations share: their flags, and running or planning the job."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import click
 from distgemm.cli import options
 from distgemm.cli.printing import check_report_path, tell, write_report
 
-_job_options = options.together(
+job_options = options.together(
     [
         click.option("-o", "--out", metavar="FILE", help="The .npy file to write."),
         click.option("--out-dtype", metavar="TYPE", help="The result's type, as float32."),
@@ -22,60 +22,9 @@ _job_options = options.together(
         click.option("-q", "--quiet", is_flag=True, help="Print only errors and warnings."),
     ]
 )
-_FLAG = click.Choice(["N", "T", "C"], case_sensitive=False)
 
 
-@click.command()
-@click.argument("a")
-@click.argument("b")
-@_job_options
-def matmul(a: str, b: str, **flags: Any) -> None:
-    """A @ B of two .npy files, as numpy.matmul."""
-    _run("matmul", (a, b), **flags)
-
-
-@click.command()
-@click.argument("a")
-@click.argument("b")
-@click.argument("c", required=False)
-@click.option("--alpha", type=options.number, metavar="NUMBER", help="Scales the product.")
-@click.option("--beta", type=options.number, metavar="NUMBER", help="Scales C.")
-@click.option("--trans-a", type=_FLAG, help="T transposes A, and C also conjugates it.")
-@click.option("--trans-b", type=_FLAG, help="The same for B.")
-@_job_options
-def gemm(a: str, b: str, c: str | None, **flags: Any) -> None:
-    """alpha * op(A) @ op(B) + beta * C of .npy files."""
-    if c is None and flags["beta"]:
-        tell("distgemm: warning: --beta has no effect without C")
-    _run("gemm", (a, b, c), **flags)
-
-
-@click.command("matmul-integer")
-@click.argument("a")
-@click.argument("b")
-@click.argument("zero_points", nargs=-1, metavar="[A_ZERO_POINT [B_ZERO_POINT]]")
-@click.option(
-    "--a-zero-point",
-    type=options.integers_or_path,
-    metavar="N[,N...]|FILE",
-    help="One value, or one for each row of A.",
-)
-@click.option(
-    "--b-zero-point",
-    type=options.integers_or_path,
-    metavar="N[,N...]|FILE",
-    help="One value, or one for each column of B.",
-)
-@_job_options
-def matmul_integer(a: str, b: str, zero_points: Sequence[str], **flags: Any) -> None:
-    """The int32 product of 8-bit .npy files, less their zero points."""
-    _run("matmul_integer", (a, b, *map(options.integers_or_path, zero_points)), **flags)
-
-
-COMMANDS = (matmul, gemm, matmul_integer)
-
-
-def _run(
+def run(
     op: str,
     operands: Sequence[Any],
     report: str | None,

@@ -1,0 +1,148 @@
+// Finding, loading and storing the elements of strided arrays of any type. No other headers: hosts
+// may have NVRTC without a toolkit. launch.py packs the structs and numbers the types.
+
+typedef long long i64;
+typedef unsigned long long u64;
+
+enum Type { F16, BF16, F32, F64, C64, C128, I8, I16, I32, I64, U8, U16, U32, U64 };
+
+struct Complex {
+  double re, im;
+};
+
+struct Divisor {
+  unsigned value, multiplier, shift;
+
+  __device__ __forceinline__ unsigned quotient(unsigned n) const {
+    return (u64(__umulhi(n, multiplier)) + n) >> shift;
+  }
+};
+
+// The threads' way through several operands at once. Each thread takes a run of elements that lie
+// evenly apart along one axis. Offsets have 32 bits, because every buffer is under 2 GiB.
+template <int OPERANDS, int AXES>
+struct Walk {
+  unsigned threads, axes;
+  unsigned run_axis, run_length;
+  unsigned jump[OPERANDS];  // from one element of a run to the next
+  struct {
+    Divisor length;
+    unsigned stride[OPERANDS];
+  } axis[AXES];  // innermost first
+
+  // Finds this thread's first element, and returns how many it has, of at most MOST.
+  template <int MOST>
+  __device__ __forceinline__ int locate(unsigned (&offset)[OPERANDS]) const {
+    unsigned rest = blockIdx.x * blockDim.x + threadIdx.x, along = 0;
+    if (rest >= threads) return 0;
+#pragma unroll
+    for (int o = 0; o < OPERANDS; ++o) offset[o] = 0;
+#pragma unroll 1
+    for (int a = 0; a < axes; ++a) {
+      const unsigned outer = axis[a].length.quotient(rest);
+      const unsigned position = rest - outer * axis[a].length.value;
+      rest = outer;
+      if (a == run_axis) along = position;
+#pragma unroll
+      for (int o = 0; o < OPERANDS; ++o) offset[o] += position * axis[a].stride[o];
+    }
+    int count = 1;
+#pragma unroll
+    for (int u = 1; u < MOST; ++u) count += along + u * axis[run_axis].length.value < run_length;
+    return count;
+  }
+};
+
+template <typename T>
+__device__ __forceinline__ T& at(i64 address) {
+  return *reinterpret_cast<T*>(address);
+}
+
+__device__ __forceinline__ i64 load_integer(i64 address, int type) {
+  switch (type) {
+    case I8: return at<signed char>(address);
+    case U8: return at<unsigned char>(address);
+    case I16: return at<short>(address);
+    case U16: return at<unsigned short>(address);
+    case I32: return at<int>(address);
+    case U32: return at<unsigned>(address);
+    case F64: return static_cast<i64>(at<double>(address));  // an exact product of limbs
+    default: return at<i64>(address);
+  }
+}
+
+__device__ __forceinline__ void store_integer(i64 address, int type, u64 value) {
+  switch (type) {
+    case I8: case U8: at<unsigned char>(address) = value; break;
+    case I16: case U16: at<unsigned short>(address) = value; break;
+    case I32: case U32: at<unsigned>(address) = value; break;
+    case F64: at<double>(address) = static_cast<i64>(value); break;
+    default: at<u64>(address) = value;
+  }
+}
+
+// Conversions are written in PTX because CuPy compiles with -ftz=true, which would flush subnormals.
+__device__ __forceinline__ double widened(float value) {
+  double wide;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
+  return wide;
+}
+
+__device__ __forceinline__ float narrowed(double value) {
+  float narrow;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(value));
+  return narrow;
+}
+
+// For the types that float32 holds exactly.
+__device__ __forceinline__ float load_single(i64 address, int type) {
+  switch (type) {
+    case F16: {
+      float value;
+      asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(at<unsigned short>(address)));
+      return value;
+    }
+    case BF16: return __uint_as_float(unsigned(at<unsigned short>(address)) << 16);
+    case F32: return at<float>(address);
+    default: return static_cast<int>(load_integer(address, type));
+  }
+}
+
+__device__ __forceinline__ Complex load_float(i64 address, int type) {
+  switch (type) {
+    case F16: case BF16: case F32: return {widened(load_single(address, type)), 0};
+    case F64: return {at<double>(address), 0};
+    case C64: return {widened(at<float>(address)), widened(at<float>(address + 4))};
+    case C128: return {at<double>(address), at<double>(address + 8)};
+    case U64: return {static_cast<double>(at<u64>(address)), 0};
+    default: return {static_cast<double>(load_integer(address, type)), 0};
+  }
+}
+
+// Rounding to odd on the way through float32 makes the two roundings equal to one.
+__device__ __forceinline__ unsigned short to_bfloat16(double value) {
+  if (value != value) return 0x7fc0;
+  float truncated;
+  asm("cvt.rz.f32.f64 %0, %1;" : "=f"(truncated) : "d"(value));
+  const unsigned bits = __float_as_uint(truncated) | (widened(truncated) != value);
+  return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+__device__ __forceinline__ void store_float(i64 address, int type, Complex value) {
+  switch (type) {
+    case F16: {
+      unsigned short bits;
+      asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(value.re));
+      at<unsigned short>(address) = bits;
+      break;
+    }
+    case BF16: at<unsigned short>(address) = to_bfloat16(value.re); break;
+    case F32: at<float>(address) = narrowed(value.re); break;
+    case F64: at<double>(address) = value.re; break;
+    case C64:
+      at<float>(address) = narrowed(value.re);
+      at<float>(address + 4) = narrowed(value.im);
+      break;
+    default: at<double>(address) = value.re; at<double>(address + 8) = value.im;
+  }
+}

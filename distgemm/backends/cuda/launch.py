@@ -1,0 +1,75 @@
+"""The kernels of this folder: compiled on first use, and given their way through the operands."""
+
+import math
+import struct
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import cupy
+
+from distgemm import dtypes
+from distgemm.backends.base import Array
+from distgemm.backends.cuda import sources
+from distgemm.geometry import Shape, broadcast_strides, ceil_div
+
+THREADS = 256
+_TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(dtypes.SUPPORTED)}  # `enum Type`
+
+
+class Walk(NamedTuple):
+    blocks: int
+    packed: bytes  # `struct Walk`
+
+
+@cache
+def kernel(file: str, name: str, **macros: int) -> Any:
+    """Its `ptr` is what a stream launches."""
+    return _module(file, **macros).get_function(name).kernel
+
+
+@cache
+def _module(file: str, **macros: int) -> Any:
+    options = ("--std=c++17", *(f"-D{key}={int(value)}" for key, value in macros.items()))
+    return cupy.RawModule(code=sources.text(file), options=options)
+
+
+def walk(axes: Sequence[tuple[int, Shape]], run_axis: int, run: int, room: int) -> Walk:
+    """Over (length, stride in each operand) pairs, outermost first, in a struct of `room` axes."""
+    length, strides = axes[run_axis]
+    part = ceil_div(length, run)
+    lengths = [part if number == run_axis else n for number, (n, _) in enumerate(axes)]
+    threads = math.prod(lengths)
+    words = [threads, len(axes), len(axes) - 1 - run_axis, length, *(part * s for s in strides)]
+    for n, (_, steps) in zip(lengths[::-1], axes[::-1], strict=True):
+        words += [*divisor(n), *steps]
+    words += [0] * (room - len(axes)) * (3 + len(strides))
+    return Walk(ceil_div(threads, THREADS), unsigned(words))
+
+
+@lru_cache(maxsize=1024)
+def divisor(value: int) -> Shape:
+    """`struct Divisor`, by Granlund and Montgomery's method."""
+    shift = (value - 1).bit_length()
+    return value, (((1 << shift) - value) << 32) // value + 1, shift
+
+
+def unsigned(words: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(words)}I", *(word % 2**32 for word in words))
+
+
+def address(array: Array) -> int:
+    return 0 if array is None else int(array.data.ptr)
+
+
+def type_number(dtype: dtypes.DType) -> int:
+    return _TYPE_NUMBERS[dtype]
+
+
+def type_of(array: Array) -> int:
+    return 0 if array is None else _TYPE_NUMBERS[array.dtype]
+
+
+def spread_strides(array: Array, rank: int) -> Shape:
+    """Strides that serve any shape to which `array` broadcasts. All 0 if it is absent."""
+    return (0,) * rank if array is None else broadcast_strides(array.shape, array.strides)

@@ -1,0 +1,31 @@
+// The arguments of the kernels that move a convolution's windows. windows.py packs them, and
+// defines the macros by which each kernel is specialised.
+
+#include "elements.cuh"
+
+// A thread's position on each spatial axis is found as if it were an offset.
+enum Operand { OUT, X, PLUS, W, POSITION, OPERANDS = POSITION + 3 };
+
+// Fewer than three spatial axes are made up by leading ones of one tap and one place.
+struct Axis {
+  int start;
+  Divisor stride;
+  unsigned dilation, taps;
+  unsigned length, place_stride;  // of x
+  unsigned tap_stride;            // of the operand that has taps
+  unsigned tap_step, place_step;  // from one tap that reaches a position to the next
+};
+
+struct Arguments {
+  i64 address[POSITION];  // 0 where an operand is absent
+  i64 zero;               // the address of the padding or the zero point, or 0
+  int out_type, plus_type;
+  unsigned itemsize, channels, x_channel_stride, w_channel_stride;
+  Axis axis[3];
+  Walk<OPERANDS, 6> walk;
+};
+
+// Negative places wrap around, and so lie beyond any length.
+__device__ __forceinline__ unsigned first_place(const Axis& axis, unsigned position) {
+  return axis.start + position * axis.stride.value;
+}

@@ -1,0 +1,183 @@
+"""`expand`, `fold` and `correlate` as launches of expand.cu and gather.cu."""
+
+import math
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from distgemm import dtypes
+from distgemm.backends.base import Array
+from distgemm.backends.cuda import launch
+from distgemm.backends.cuda.streams import CudaStream
+from distgemm.dtypes import DType
+from distgemm.geometry import Shape, coalesce
+from distgemm.ops.windows import Window
+
+_RUN = 4
+_WIDEST_WORD_BYTES, _WIDEST_PACK = 16, 4
+_HEAD = struct.Struct("5q2i")  # of `struct Arguments`
+
+
+class _Geometry(NamedTuple):
+    """One launch, apart from its addresses and types."""
+
+    shape: Shape  # what the threads share out: (group, image, channel or filter, *position)
+    windows: tuple[Window, ...]
+    taps: Shape
+    lengths: Shape  # of x's spatial axes
+    out_strides: Shape
+    x_strides: Shape  # along the first three axes of `shape`, then its own spatial ones
+    tap_strides: Shape
+    w_strides: Shape = (0, 0, 0)
+    plus_strides: Shape = ()
+    transposed: bool = False
+    itemsize: int = 0
+    channels: Shape = (1, 0, 0)  # how many are summed, and their strides in x and w
+
+
+def expand(
+    stream: CudaStream, out: Array, x: Array, windows: Sequence[Window], padding: Array
+) -> None:
+    rank, size = len(windows), x.itemsize
+    shape, strides = ([*items[:3], *items[-rank:]] for items in (out.shape, out.strides))
+    x_strides, word, pack = list(x.strides), size, 1
+    if strides[2] == x_strides[2] == size and shape[2] > 1:
+        word = _widest(_WIDEST_WORD_BYTES, out, 2, size)
+        word = _widest(word, x, 2, size)
+        shape[2], strides[2], x_strides[2] = shape[2] * size // word, word, word
+    elif strides[-1] == size:
+        most = min(_WIDEST_WORD_BYTES, _WIDEST_PACK * size)
+        pack = _widest(most, out, out.ndim - 1, size) // size
+        shape[-1], strides[-1] = shape[-1] // pack, pack * size
+    geometry = _Geometry(
+        shape=tuple(shape),
+        windows=tuple(windows),
+        taps=out.shape[3:-rank],
+        lengths=x.shape[3:],
+        out_strides=tuple(strides),
+        x_strides=tuple(x_strides),
+        tap_strides=out.strides[3:-rank],
+        itemsize=size,
+    )
+    walk, run, _ = _packed(geometry)
+    kernel = launch.kernel("expand.cu", "expand", WORD=word, PACK=pack, RUN=run)
+    _launch(stream, kernel, walk, out, x, None, None, padding)
+
+
+def fold(stream: CudaStream, out: Array, x: Array, windows: Sequence[Window], plus: Array) -> None:
+    rank = len(windows)
+    geometry = _Geometry(
+        shape=out.shape,
+        windows=tuple(windows),
+        taps=x.shape[3:-rank],
+        lengths=x.shape[-rank:],
+        out_strides=out.strides,
+        x_strides=x.strides[:3] + x.strides[-rank:],
+        tap_strides=x.strides[3:-rank],
+        plus_strides=launch.spread_strides(plus, out.ndim),
+        transposed=True,
+    )
+    exact = dtypes.is_integer(out.dtype)
+    wide = dtypes.INT64 if exact else dtypes.promote(x.dtype, out.dtype, dtypes.FLOAT32)
+    _gather(stream, geometry, wide, out, x, None, plus, None)
+
+
+def correlate(
+    stream: CudaStream,
+    out: Array,
+    x: Array,
+    w: Array,
+    windows: Sequence[Window],
+    transposed: bool,
+    plus: Array,
+    zero_point: Array,
+) -> None:
+    geometry = _Geometry(
+        shape=out.shape,
+        windows=tuple(windows),
+        taps=w.shape[3:],
+        lengths=x.shape[3:],
+        out_strides=out.strides,
+        x_strides=(*x.strides[:2], 0, *x.strides[3:]),
+        tap_strides=w.strides[3:],
+        w_strides=(w.strides[0], 0, w.strides[1]),
+        plus_strides=launch.spread_strides(plus, out.ndim),
+        transposed=transposed,
+        channels=(x.shape[2], x.strides[2], w.strides[2]),
+    )
+    _gather(stream, geometry, w.dtype, out, x, w, plus, zero_point)
+
+
+def _gather(
+    stream: CudaStream,
+    geometry: _Geometry,
+    wide: DType,
+    out: Array,
+    x: Array,
+    w: Array,
+    plus: Array,
+    zero_point: Array,
+) -> None:
+    walk, run, same_weights = _packed(geometry)
+    kernel = launch.kernel(
+        "gather.cu",
+        "gather",
+        X_TYPE=launch.type_of(x),
+        SUM_TYPE=launch.type_number(wide),
+        TRANSPOSED=geometry.transposed,
+        WEIGHTS=0 if w is None else 1 if same_weights else 2,
+        RUN=run,
+    )
+    _launch(stream, kernel, walk, out, x, w, plus, zero_point)
+
+
+def _launch(
+    stream: CudaStream,
+    kernel: Any,
+    walk: launch.Walk,
+    out: Array,
+    x: Array,
+    w: Array,
+    plus: Array,
+    zero: Array,
+) -> None:
+    addresses = map(launch.address, (out, x, plus, w, zero))
+    head = _HEAD.pack(*addresses, launch.type_of(out), launch.type_of(plus))
+    stream.launch(kernel.ptr, walk.blocks, launch.THREADS, head + walk.packed)
+
+
+def _widest(most: int, array: Array, axis: int, size: int) -> int:
+    """The most bytes in which `axis`, whose elements of `size` are contiguous, can be moved."""
+    others = (s for i, s in enumerate(array.strides) if i != axis and array.shape[i] > 1)
+    return math.gcd(most, array.data.ptr, array.shape[axis] * size, *others)
+
+
+@lru_cache(maxsize=1024)
+def _packed(geometry: _Geometry) -> tuple[launch.Walk, int, bool]:
+    """All that follows the head of the arguments, the run, and whether a run shares weights."""
+    g, rank = geometry, len(geometry.windows)
+    flat = (0,) * rank
+    # A position is the offset in an operand that has stride 1 on its axis alone.
+    positions = [tuple(int(axis == rank + n >= 3) for axis in range(3 + rank)) for n in range(3)]
+    plus = g.plus_strides or (0,) * len(g.shape)
+    operands = (g.out_strides, g.x_strides[:3] + flat, plus, g.w_strides + flat)  # `enum Operand`
+    axes = list(coalesce(g.shape, *operands, *positions))
+    # A run must not change the position. One along which the weights stay saves loading them.
+    runs = [n for n, (length, strides) in enumerate(axes) if length > 1 and not any(strides[4:])]
+    if runs:
+        run_axis = max(runs, key=lambda n: (axes[n][0] >= _RUN and not axes[n][1][3], axes[n][0]))
+    else:
+        axes, run_axis = [(1, (0,) * 7), *axes], 0
+    run = _RUN if axes[run_axis][0] >= _RUN - 1 else 1
+    walk = launch.walk(axes, run_axis, run, room=6)
+
+    words = [g.itemsize, *g.channels]
+    spatial = zip(g.windows, g.taps, g.lengths, g.x_strides[3:], g.tap_strides, strict=True)
+    for window, *rest in (*[(Window(0, 1, 1), 1, 1, 0, 0)] * (3 - rank), *spatial):
+        start, stride, dilation = window
+        common = math.gcd(stride, dilation)
+        steps = (stride // common, -dilation // common) if g.transposed else (1, dilation)
+        words += [start, *launch.divisor(stride), dilation, *rest, *steps]
+    packed = launch.Walk(walk.blocks, launch.unsigned(words) + walk.packed)
+    return packed, run, run == 1 or not axes[run_axis][1][3]

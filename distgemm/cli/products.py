@@ -1,0 +1,52 @@
+"""The commands of the matrix products."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from distgemm.cli import options
+from distgemm.cli.printing import tell
+from distgemm.cli.running import job_options, run
+
+_FLAG = click.Choice(["N", "T", "C"], case_sensitive=False)
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@job_options
+def matmul(a: str, b: str, **flags: Any) -> None:
+    """A @ B of two .npy files, as numpy.matmul."""
+    run("matmul", (a, b), **flags)
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@click.argument("c", required=False)
+@click.option("--alpha", type=options.number, metavar="NUMBER", help="Scales the product.")
+@click.option("--beta", type=options.number, metavar="NUMBER", help="Scales C.")
+@click.option("--trans-a", type=_FLAG, help="T transposes A, and C also conjugates it.")
+@click.option("--trans-b", type=_FLAG, help="The same for B.")
+@job_options
+def gemm(a: str, b: str, c: str | None, **flags: Any) -> None:
+    """alpha * op(A) @ op(B) + beta * C of .npy files."""
+    if c is None and flags["beta"]:
+        tell("distgemm: warning: --beta has no effect without C")
+    run("gemm", (a, b, c), **flags)
+
+
+@click.command("matmul-integer")
+@click.argument("a")
+@click.argument("b")
+@click.argument("zero_points", nargs=-1, metavar="[A_ZERO_POINT [B_ZERO_POINT]]")
+@options.zero_point("a", each="row of A")
+@options.zero_point("b", each="column of B")
+@job_options
+def matmul_integer(a: str, b: str, zero_points: Sequence[str], **flags: Any) -> None:
+    """The int32 product of 8-bit .npy files, less their zero points."""
+    run("matmul_integer", (a, b, *map(options.integers_or_path, zero_points)), **flags)
+
+
+COMMANDS = (matmul, gemm, matmul_integer)

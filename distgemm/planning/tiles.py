@@ -1,0 +1,59 @@
+"""The tile that cuts each group of an operation's axes into about a given number of pieces."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from distgemm.geometry import Shape, ceil_div, round_up
+from distgemm.ops.base import Op
+from distgemm.planning.cost import link_bytes
+from distgemm.planning.cuts import Grid
+from distgemm.planning.hardware import Traits
+
+
+def cut(op: Op, traits: Traits, pieces: Sequence[int]) -> Grid:
+    """`pieces` is for the batch, the rows, the columns and the sum."""
+    tile = [1] * len(op.space)
+    for group, count in zip((op.axes.batch, op.axes.rows, op.axes.columns), pieces, strict=False):
+        for axis in group:  # outer axes are cut first, so that tiles stay contiguous
+            length = max(1, op.space[axis])
+            tile[axis] = _edge(length, count, traits.granule)
+            count = ceil_div(count, length)
+    step = _edge(max(1, op.depth), pieces[3], traits.granule)
+    plain = Grid(op, op.permitted(tuple(tile), step), step)
+    others = [Grid(op, shape, step) for shape in _compact(op, plain.tile, traits)]
+    return min([plain, *others], key=lambda grid: _moved(grid, traits)) if others else plain
+
+
+def _edge(length: int, pieces: int, granule: int) -> int:
+    edge = ceil_div(length, pieces)
+    quantum = min(granule, 1 << max(0, edge.bit_length() - 2))
+    return min(length, round_up(edge, quantum))
+
+
+def _compact(op: Op, tile: Shape, traits: Traits) -> Iterator[Shape]:
+    """Tiles of no more volume that cut inner rows too, because a thin tile is mostly halo."""
+    rows, left = op.axes.rows, op.inputs[0]
+    thin = [n for n, axis in enumerate(rows) if op.halos[axis] and tile[axis] < op.space[axis]]
+    if not thin:
+        return
+    for stop in range(thin[0] + 2, len(rows) + 1):
+        *outer, last = axes = rows[thin[0] : stop]
+        # The halos add least when each edge is in proportion to its own. Cutting the innermost
+        # of the axes also shortens the runs in which data moves, which counts as more halo.
+        lengths = (*op.space, op.depth)
+        inner = math.prod(lengths[axis] for axis in left.axes[left.axes.index(last) + 1 :])
+        by_runs = sum(traits.row_bytes) / (max(1, inner) * left.dtype.itemsize)
+        weights = [*(op.halos[axis] for axis in outer), op.halos[last] + by_runs]
+        shape, volume = list(tile), math.prod(tile[axis] for axis in axes)
+        for done, (axis, weight) in enumerate(zip(axes, weights, strict=True)):
+            rest = [other for other in weights[done:] if other]
+            ideal = weight * (volume / math.prod(rest)) ** (1 / len(rest))
+            most = volume if axis == last else min(volume, max(1, round(ideal)))
+            shape[axis] = ceil_div(op.space[axis], ceil_div(op.space[axis], most))
+            volume //= shape[axis]
+        yield tuple(shape)
+
+
+def _moved(grid: Grid, traits: Traits) -> float:
+    ports = (grid.op.inputs[0], grid.op.output)
+    return sum(link_bytes(grid, *pair) for pair in zip(ports, traits.row_bytes, strict=True))
