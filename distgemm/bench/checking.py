@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
 import numpy as np
 from dask.system import cpu_count
@@ -10,12 +11,13 @@ from distgemm import dtypes
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Box, Shape, index, shape_of, split
 
-_BOUNDS = {dtypes.FLOAT16: 1e-3, dtypes.FLOAT32: 1e-5}
+BOUNDS = {dtypes.FLOAT16: 1e-3, dtypes.FLOAT32: 1e-5}
 _CHUNK_ELEMENTS = 1 << 20
 
 
-def _in_chunks(shape: Shape, work: Callable[[int, Box], None]) -> None:
-    boxes = list(split(shape, max(_CHUNK_ELEMENTS, shape[-1])))
+def in_chunks(shape: Shape, work: Callable[[int, Box], None]) -> None:
+    """Call `work` with the number and box of each chunk. Rows stay whole, but for a vector's."""
+    boxes = list(split(shape, max(_CHUNK_ELEMENTS, shape[-1] if shape[1:] else 1)))
     with ThreadPoolExecutor(cpu_count()) as pool:
         list(pool.map(work, range(len(boxes)), boxes))
 
@@ -28,14 +30,20 @@ def random_array(shape: Shape, dtype: DType, seed: int) -> HostArray:
         generator = np.random.default_rng([seed, number])
         array[index(box)] = generator.standard_normal(shape_of(box), np.float32)
 
-    _in_chunks(shape, fill)
+    in_chunks(shape, fill)
     return array
 
 
 def assign(target: HostArray, values: HostArray | float) -> None:
     """`target[...] = values`, on every core."""
     source = np.broadcast_to(np.asarray(values, target.dtype), target.shape)
-    _in_chunks(target.shape, lambda _, box: np.copyto(target[index(box)], source[index(box)]))
+    in_chunks(target.shape, lambda _, box: np.copyto(target[index(box)], source[index(box)]))
+
+
+class Check(Protocol):
+    bound: float
+
+    def error(self, result: HostArray) -> float: ...
 
 
 class Reference:
@@ -46,13 +54,16 @@ class Reference:
     """
 
     def __init__(self, a: HostArray, b: HostArray) -> None:
-        self.bound = _BOUNDS[a.dtype]
+        self.bound = BOUNDS[a.dtype]
         self._x = np.random.default_rng(0).standard_normal(b.shape[-1])
         self._expected = _apply(a, _apply(b, self._x))
 
     def error(self, result: HostArray) -> float:
-        difference = _apply(result, self._x) - self._expected
-        return float(np.sqrt(np.sum(difference**2) / np.sum(self._expected**2)))
+        return relative_error(_apply(result, self._x), self._expected)
+
+
+def relative_error(found: HostArray, expected: HostArray) -> float:
+    return float(np.linalg.norm((found - expected).ravel()) / np.linalg.norm(expected.ravel()))
 
 
 def _apply(matrices: HostArray, vectors: HostArray) -> HostArray:
@@ -63,5 +74,5 @@ def _apply(matrices: HostArray, vectors: HostArray) -> HostArray:
         part = matrices[index(box)].astype(np.float64)
         product[index(box[:-1])] = np.einsum("...ij,...j->...i", part, spread[index(box[:-2])])
 
-    _in_chunks(matrices.shape, multiply)
+    in_chunks(matrices.shape, multiply)
     return product

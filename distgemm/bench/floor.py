@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import cupy
 import cupyx
@@ -29,6 +30,15 @@ class Link:
         return max(up_bytes / self.up, down_bytes / self.down, (up_bytes + down_bytes) / self.both)
 
 
+def describe(link: Link) -> dict[str, Any]:
+    runtime = cupy.cuda.runtime
+    return {
+        "gpu": runtime.getDeviceProperties(0)["name"].decode(),
+        "cuda": f"runtime {runtime.runtimeGetVersion()}, CuPy {cupy.__version__}",
+        "link_gb_per_second": {way: round(rate / 1e9, 1) for way, rate in vars(link).items()},
+    }
+
+
 def measure_link() -> Link:
     hosts = [cupyx.zeros_pinned(_LINK_BYTES, np.uint8) for _ in range(2)]
     devices = [cupy.zeros(_LINK_BYTES, np.uint8) for _ in range(2)]
@@ -41,7 +51,7 @@ def measure_link() -> Link:
             if down:
                 streams[1].copy(hosts[1], devices[1])
 
-        return (up + down) * _LINK_BYTES / _best_seconds(copy)
+        return (up + down) * _LINK_BYTES / best_seconds(copy)
 
     return Link(rate(True, False), rate(False, True), rate(True, True))
 
@@ -54,13 +64,13 @@ def resident_product(a: HostArray, b: HostArray) -> tuple[float, HostArray]:
     cublas = Cublas(stream.raw.ptr)
     try:
         cublas.set_workspace(workspace)
-        seconds = _best_seconds(lambda: cublas.multiply(out, left, right, False, "full"))
+        seconds = best_seconds(lambda: cublas.multiply(out, left, right, False, "full"))
     finally:
         cublas.close()
     return seconds, out.get()
 
 
-def _best_seconds(work: Callable[[], None]) -> float:
+def best_seconds(work: Callable[[], object]) -> float:
     times = []
     for _ in range(_REPEATS):
         cupy.cuda.runtime.deviceSynchronize()

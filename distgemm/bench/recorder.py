@@ -1,15 +1,17 @@
 """Timing a contender, and checking what it returns."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from distgemm.bench.checking import Reference, assign
+from distgemm.bench.checking import Check, assign
 from distgemm.bench.results import Comparison, Results, Timing
 from distgemm.dtypes import HostArray
+from distgemm.engine import Engine
 
 # Lets the threads of the contender before, which may spin for a while, go to sleep.
 _SETTLE_SECONDS = 0.2
@@ -21,7 +23,7 @@ class Recorder:
 
     results: Results
     work: str
-    reference: Reference
+    reference: Check
     repeats: int
     with_targets: bool
 
@@ -38,6 +40,32 @@ class Recorder:
             result = call()
             samples.append(time.perf_counter() - start)
         return self.add(contender, samples, np.load(result) if isinstance(result, str) else result)
+
+    def job(
+        self,
+        contender: str,
+        engine: Engine,
+        op: str,
+        operands: Sequence[Any],
+        out: HostArray | None = None,
+        **options: Any,
+    ) -> Timing:
+        """Time an operation of ours, and keep its plan, its last report and its kernel times."""
+        reports = []
+
+        def call() -> Any:
+            result = getattr(engine, op)(*operands, out=out, progress=False, **options)
+            reports.append(engine.last_report)
+            return result
+
+        timing = self.time(contender, call, out)
+        timed = [report for report in reports[1:] if report is not None]
+        timing.details.update(
+            plan=engine.plan(op, *operands, out=out, **options).to_dict(),
+            report=timed[-1].to_dict(),
+            kernel_samples=[report.kernel_seconds for report in timed],
+        )
+        return timing
 
     def time_best(
         self, contender: str, call: Callable[[int], HostArray], sizes: Sequence[int]
@@ -70,3 +98,29 @@ class Recorder:
         self.results.comparisons.append(
             Comparison(self.work, ours.contender, peer, seconds / ours.seconds, wanted)
         )
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One run of the benchmark."""
+
+    results: Results
+    repeats: int
+    quick: bool
+    announce: Callable[[str], None]
+
+    def recorder(self, work: str, reference: Callable[[], Check]) -> Recorder:
+        self.announce(f"measuring {work}")
+        return Recorder(self.results, work, reference(), self.repeats, not self.quick)
+
+    def skip(self, reason: str) -> None:
+        if reason not in self.results.skipped:
+            self.results.skipped.append(reason)
+
+    @contextlib.contextmanager
+    def optional(self, peer: str) -> Iterator[None]:
+        """A peer that is absent or fails is reported as not measured."""
+        try:
+            yield
+        except (ImportError, OSError, AttributeError, RuntimeError, MemoryError) as error:
+            self.skip(f"{peer} ({type(error).__name__}: {error})")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from distgemm.bench.results import Results
+from distgemm.units import format_bytes
 
 
 def render(results: Results) -> str:
@@ -14,6 +15,7 @@ def render(results: Results) -> str:
             f"{t.seconds * 1000:.1f}",
             f"{min(t.samples) * 1000:.1f} to {max(t.samples) * 1000:.1f}" if t.samples[1:] else "",
             "" if t.error is None else f"{t.error:.1e}{'' if t.correct else ' WRONG'}",
+            format_bytes(t.details["report"]["peak_bytes"]) if "report" in t.details else "",
         )
         for t in results.timings
     ]
@@ -30,7 +32,7 @@ def render(results: Results) -> str:
     ]
     parts = [
         machine,
-        _table(("Work", "Contender", "Median, ms", "Range, ms", "Error"), timings),
+        _table(("Work", "Contender", "Median, ms", "Range, ms", "Error", "Memory"), timings),
         _table(("Work", "Contender", "Against", "Speed", "Target"), comparisons),
         *(f"Not measured: {reason}" for reason in results.skipped),
     ]

@@ -8,6 +8,8 @@ from distgemm.cli import options
 from distgemm.cli.printing import check_report_path, tell, write_report
 from distgemm.errors import JobFailed
 
+WORKS = ("gemm", "conv")
+
 
 @click.command()
 @options.backend
@@ -19,6 +21,12 @@ from distgemm.errors import JobFailed
     show_default=True,
     metavar="N",
     help="Timed runs of each contender, after one to warm up.",
+)
+@click.option(
+    "--only",
+    type=click.Choice(WORKS),
+    multiple=True,
+    help="Measure only this kind of work. May be repeated.",
 )
 @click.option("--quick", is_flag=True, help="Use small sizes, to which no target applies.")
 @click.option(
@@ -35,13 +43,20 @@ from distgemm.errors import JobFailed
     help="Where to write the figures as JSON.",
 )
 def bench(
-    backend: str, workers: int | None, repeats: int, quick: bool, directory: str | None, report: str
+    backend: str,
+    workers: int | None,
+    repeats: int,
+    only: tuple[str, ...],
+    quick: bool,
+    directory: str | None,
+    report: str,
 ) -> None:
     """Measure distgemm beside this machine's floor and the peers that are installed."""
     from distgemm.bench import suite, table
 
     check_report_path(report)
-    results = suite.run(suite.Settings(backend, workers, repeats, quick, directory), tell)
+    settings = suite.Settings(backend, workers, repeats, only or WORKS, quick, directory)
+    results = suite.run(settings, tell)
     click.echo(table.render(results))
     write_report(report, json.dumps(results.to_dict(), indent=2))
     if wrong := [f"{t.contender} on {t.work}" for t in results.timings if not t.correct]:

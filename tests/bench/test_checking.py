@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from distgemm.bench.checking import Reference, random_array
+from distgemm.bench.layers import ConvReference, Layer
 from distgemm.bench.recorder import Recorder
 from distgemm.bench.results import Results
 from distgemm.bench.table import render
+from tests.conv.reference import loops
 
 
 @pytest.mark.parametrize("fault", [None, "element", "nan", "transposed", "unwritten"])
@@ -25,3 +27,20 @@ def test_a_wrong_result_is_marked(fault):
     timing = Recorder(results, "work", Reference(a, b), 1, True).time("contender", multiply, out)
     assert timing.correct == (fault is None)
     assert ("WRONG" in render(results)) == (fault is not None)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(2, 6, 9, 4, 3, group=2),
+        Layer(1, 40, 200, 4, 7, stride=2, channels_last=True),
+        Layer(1, 120, 60, 4, 4, stride=2, group=2, transposed=True),
+    ],
+)
+def test_a_wrong_convolution_is_marked(layer):
+    x, w = (random_array(shape, np.dtype("f4"), 1) for shape in (layer.x_shape, layer.w_shape))
+    out = loops(x.astype("f8"), w, transposed=layer.transposed, **layer.options)
+    reference = ConvReference(layer, x, w)
+    assert reference.error(out) < 1e-12
+    out[-1, -1, -1, -1] += 5
+    assert reference.error(out) > reference.bound

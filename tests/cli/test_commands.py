@@ -11,7 +11,17 @@ import numpy as np
 import pytest
 
 import distgemm as dg
-from tests.support import BACKEND, ROOT, assert_close, assert_product, random, wait_until, wide
+from tests.conv.reference import loops
+from tests.support import (
+    BACKEND,
+    ROOT,
+    assert_close,
+    assert_product,
+    random,
+    saved,
+    wait_until,
+    wide,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +84,44 @@ def test_matmul_integer(cluster, points):
     np.testing.assert_array_equal(np.load("c.npy"), np.array([[2, 3], [4, 7]], "i4"), strict=True)
 
 
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        (
+            "conv x.npy w.npy bias.npy --strides 2,1 --pads 1,0,2,1 --dilations 2 --group 2",
+            {"strides": (2, 1), "pads": (1, 0, 2, 1), "dilations": 2, "group": 2},
+        ),
+        (
+            "conv-transpose x.npy w.npy bias.npy --strides 2 --output-padding 1,0 --group 2",
+            {"transposed": True, "strides": 2, "output_padding": (1, 0), "group": 2},
+        ),
+        (
+            "conv-transpose x.npy w.npy bias.npy --output-shape 5,9 --group 2 --channels-last",
+            {"transposed": True, "output_shape": (5, 9), "group": 2, "channels_last": True},
+        ),
+        (
+            "conv x.npy w.npy bias.npy --auto-pad same_lower --kernel-shape 3,2 --group 2",
+            {"auto_pad": "SAME_LOWER", "group": 2},
+        ),
+    ],
+)
+def test_convolutions(cluster, rng, line, options):
+    shapes = {"x": (2, 4, 9, 4), "w": (4, 2, 3, 2), "bias": 4}
+    operands = [wide(np.load(saved(f"{n}.npy", random(rng, s)))) for n, s in shapes.items()]
+    run(f"{line} -o y.npy --tasks 3 {cluster}")
+    assert_close(np.load("y.npy"), loops(*operands, **options), "f4")
+
+
+@pytest.mark.parametrize("points", ["3 zero.npy", "--x-zero-point 3 --w-zero-point 1,2"])
+def test_conv_integer(cluster, points):
+    np.save("x.npy", np.array([[[4, 5, 6]]], "u1"))
+    np.save("w.npy", np.array([[[2, 3]], [[0, 2]]], "i1"))
+    np.save("zero.npy", np.array([1, 2], "i1"))
+    run(f"conv-integer x.npy w.npy {points} --pads 1,0 -o y.npy {cluster}")
+    expected = np.array([[[2, 5, 8], [0, -2, -4]]], "i4")
+    np.testing.assert_array_equal(np.load("y.npy"), expected, strict=True)
+
+
 def test_dry_run_prints_the_plan_and_writes_no_result(cluster):
     done = run(f"matmul a.npy b.npy -o c.npy --dry-run --tasks 2 --report plan.json {cluster}")
     assert "2x30x30 float32" in done.stdout
@@ -94,6 +142,8 @@ def test_dry_run_prints_the_plan_and_writes_no_result(cluster):
         ("matmul a.npy b.npy -o c.npy --report a.npy", "also an operand"),
         ("matmul a.npy b.npy -o c.npy --report no/r.json", "does not exist"),
         ("gemm a.npy b.npy -o c.npy --alpha two", "not a number"),
+        ("conv a.npy a.npy -o c.npy --pads 1,2,3", "pads has 3 values"),
+        ("conv a.npy a.npy -o c.npy --strides 2x2", "not an integer"),
         ("multiply a.npy b.npy", "No such command"),
     ],
 )
@@ -159,9 +209,10 @@ def test_bench():
     with open("bench.json") as file:
         results = json.load(file)
     ours = [timing for timing in results["timings"] if timing["contender"].startswith("distgemm")]
-    assert len(ours) == (13 if BACKEND == "cuda" else 2)
+    ours = [timing for timing in ours if "report" in timing["details"] or "^3" in timing["work"]]
+    assert len(ours) == (29 if BACKEND == "cuda" else 6)
     assert all(0 < timing["error"] < timing["bound"] for timing in ours)
-    assert results["skipped"] == []
+    assert [why for why in results["skipped"] if not why.startswith("PyTorch (Module")] == []
     assert results["comparisons"]
     for comparison in results["comparisons"]:
         assert f"{comparison['speedup']:.2f}x" in done.stdout

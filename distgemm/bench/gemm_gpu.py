@@ -1,18 +1,16 @@
 """Products from host memory to host memory through a GPU."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import cupy
 import numpy as np
 
 from distgemm import dtypes
 from distgemm.bench import floor, peers
-from distgemm.bench.checking import assign, random_array
-from distgemm.bench.recorder import Recorder
-from distgemm.bench.results import Results, Timing
+from distgemm.bench.checking import Reference, assign, random_array
+from distgemm.bench.recorder import Bench
+from distgemm.bench.results import Timing
 from distgemm.dtypes import DType, HostArray
 from distgemm.engine import Engine
 
@@ -36,35 +34,20 @@ _CUPY_TARGET, _DASK_ARRAY_TARGET, _CUBLAS_XT_TARGET = 3.0, 8.0, 1.2
 _QUICK_DIVISOR = 8
 
 
-def run(
-    engine: Engine,
-    results: Results,
-    quick: bool,
-    recorder: Callable[[str, HostArray, HostArray], Recorder],
-) -> None:
-    link = floor.measure_link()
-    runtime = cupy.cuda.runtime
-    results.machine |= {
-        "gpu": runtime.getDeviceProperties(0)["name"].decode(),
-        "cuda": f"runtime {runtime.runtimeGetVersion()}, CuPy {cupy.__version__}",
-        "link_gb_per_second": {way: round(rate / 1e9, 1) for way, rate in vars(link).items()},
-    }
+def run(engine: Engine, bench: Bench, link: floor.Link) -> None:
     for row in ROWS:
-        edge = row.edge // (_QUICK_DIVISOR if quick else 1)
-        a, b = (random_array((*row.batch, edge, edge), row.dtype, seed) for seed in (1, 2))
-        work = f"{row.dtype} {''.join(f'{n} x ' for n in row.batch)}{edge}^3"
-        _measure(engine, recorder(work, a, b), row, link, a, b)
+        _measure(engine, bench, row, link)
         peers.free_cupy_memory()
 
 
-def _measure(
-    engine: Engine, record: Recorder, row: Row, link: floor.Link, a: HostArray, b: HostArray
-) -> None:
+def _measure(engine: Engine, bench: Bench, row: Row, link: floor.Link) -> None:
+    edge = row.edge // (_QUICK_DIVISOR if bench.quick else 1)
+    a, b = (random_array((*row.batch, edge, edge), row.dtype, seed) for seed in (1, 2))
+    work = f"{row.dtype} {''.join(f'{n} x ' for n in row.batch)}{edge}^3"
+    record = bench.recorder(work, partial(Reference, a, b))
+
     def ours(contender: str, *operands: HostArray, out: HostArray | None = None) -> Timing:
-        timing = record.time(contender, partial(engine.matmul, *operands, out=out), out)
-        plan, report = engine.plan("matmul", *operands, out=out), engine.last_report
-        timing.details.update(plan=plan.to_dict(), report=report and report.to_dict())
-        return timing
+        return record.job(contender, engine, "matmul", operands, out)
 
     seconds, out = floor.resident_product(a, b)
     resident = record.add("cuBLAS, resident", [seconds], out)
@@ -86,12 +69,9 @@ def _measure(
         return
 
     def tiled(name: str, peer: Any, parts: tuple[int, ...], against: Timing, target: float) -> None:
-        try:
-            with peer as multiply:
-                sizes = [len(a) // part for part in parts]
-                record.compare(against, record.time_best(name, multiply, sizes), target)
-        except (ImportError, OSError, AttributeError, RuntimeError, MemoryError) as error:
-            record.results.skipped.append(f"{name} ({type(error).__name__}: {error})")
+        with bench.optional(name), peer as multiply:
+            sizes = [len(a) // part for part in parts]
+            record.compare(against, record.time_best(name, multiply, sizes), target)
 
     for name, pinning in (("cuBLASXt, pageable", False), ("cuBLASXt, pinning", True)):
         peer = peers.cublas_xt(a, b, out, pinning)

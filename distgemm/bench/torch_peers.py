@@ -1,0 +1,41 @@
+"""PyTorch's convolutions, which run on cuDNN."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from distgemm.bench.floor import best_seconds
+from distgemm.bench.layers import Layer
+from distgemm.dtypes import HostArray
+
+if not torch.cuda.is_available():
+    raise ImportError("this PyTorch cannot use the GPU")
+torch.backends.cudnn.benchmark = True  # the warm-up tries cuDNN's algorithms, and keeps the best
+
+
+def versions() -> str:
+    return f"{torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+
+
+def conv_from_host(layer: Layer, x: HostArray, w: HostArray) -> Any:
+    return _conv(layer, torch.from_numpy(x).cuda(), torch.from_numpy(w).cuda()).cpu().numpy()
+
+
+def resident_conv(layer: Layer, x: HostArray, w: HostArray) -> tuple[float, HostArray]:
+    """The best time on data that is on the GPU in the layer's layout, and the result."""
+    image, weights = layer.channels_first(torch.from_numpy(x).cuda()), torch.from_numpy(w).cuda()
+    if layer.channels_last:
+        weights = weights.contiguous(memory_format=torch.channels_last)
+    seconds = best_seconds(partial(_conv, layer, image, weights))
+    result = _conv(layer, image, weights)
+    found = (result.permute(0, 2, 3, 1) if layer.channels_last else result).cpu().numpy()
+    del image, result
+    torch.cuda.empty_cache()
+    return seconds, found
+
+
+def _conv(layer: Layer, x: Any, w: Any) -> Any:
+    functions = torch.nn.functional
+    function = functions.conv_transpose2d if layer.transposed else functions.conv2d
+    return function(x, w, stride=layer.stride, padding=layer.pad, groups=layer.group)
