@@ -22,6 +22,9 @@ from distgemm.units import MiB
 _MOST_STEPS_AHEAD = 96
 # Enough to occupy every copying thread. Queueing more only keeps them from the GIL.
 _MOST_BYTES_AHEAD = 384 * MiB
+# The link serves copies in the order in which it gets them, and staged ones come late. Only this
+# much may overtake those of the first step, such as a convolution's weights.
+_MOST_OVERTAKING_BYTES = 32 * MiB
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Task:
         self._steps: deque[Future[Launched]] = deque()
         # Steps that needed an upload, each with the bytes uploaded up to and for it.
         self._waiting: deque[tuple[int, Future[Launched]]] = deque(maxlen=_MOST_STEPS_AHEAD)
+        self._opening: list[Transfer] = []  # the first step's uploads, until they are joined
         self._uploaded_bytes = self._downloaded_bytes = 0
         self.kernel_seconds = 0.0
 
@@ -138,6 +142,11 @@ class Task:
         panels.popitem(last=False)
         panel = panels[box] = Panel(old.buffer, old.spare, array, upload)
         self._uploaded_bytes += array.nbytes
+        if not self._steps:
+            self._opening.append(upload)
+        elif upload.mark is not None and self._uploaded_bytes > _MOST_OVERTAKING_BYTES:
+            while self._opening:
+                self._opening.pop().join()
         return panel
 
     def _launch(
