@@ -1,4 +1,4 @@
-"""Strided-batched GEMM and convolutions across GPUs, on Dask and cuBLAS."""
+"""Strided-batched GEMM, convolutions and block-sparse products across GPUs, on Dask and cuBLAS."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -19,12 +19,22 @@ if TYPE_CHECKING:
     from distgemm.dtypes import Spec
     from distgemm.engine import Engine, Plan
     from distgemm.events import Report
-    from distgemm.functions import conv, conv_integer, conv_transpose, gemm, matmul, matmul_integer
+    from distgemm.functions import (
+        conv,
+        conv_integer,
+        conv_transpose,
+        gemm,
+        matmul,
+        matmul_integer,
+        spmm,
+    )
     from distgemm.runtime.job import Job
+    from distgemm.sparse.block_ell import BlockEll
 
 __version__ = VERSION
 __all__ = [
     "BackendUnavailable",
+    "BlockEll",
     "DistgemmError",
     "DoesNotFit",
     "Engine",
@@ -42,10 +52,12 @@ __all__ = [
     "gemm",
     "matmul",
     "matmul_integer",
+    "spmm",
 ]
 
 # Imported on first use, because Dask takes half a second and `distgemm --help` should not.
 _MODULES = {
+    "BlockEll": "sparse.block_ell",
     "Engine": "engine",
     "Job": "runtime.job",
     "Plan": "engine",
@@ -57,6 +69,7 @@ _MODULES = {
     "gemm": "functions",
     "matmul": "functions",
     "matmul_integer": "functions",
+    "spmm": "functions",
 }
 
 

@@ -16,7 +16,10 @@ from distgemm.errors import InvalidInput
 from distgemm.events import Listener, Report
 from distgemm.monitor.progress import ProgressBar, is_terminal
 from distgemm.operations import Operations
+from distgemm.ops.pattern import SparseSpec
+from distgemm.ops.spmm import Spmm
 from distgemm.planning import plan as planning
+from distgemm.planning.sparse_search import make_sparse_plan
 from distgemm.request import RUN_OPTIONS, Request, make_request
 from distgemm.runtime.connection import connect
 from distgemm.runtime.crew import Wishes
@@ -76,7 +79,7 @@ class Engine(Operations):
         return job
 
     def plan(self, op: str, /, *operands: Any, **options: Any) -> "Plan":
-        """Plan an operation without moving data. A `Spec` can stand in for any operand."""
+        """Plan an operation without moving data. A `Spec` can stand in for a dense operand."""
         request = make_request(op, operands, options)
         output = None if options.get("out") is None else request.output()
         defaults = (dict(request.specs), dict(request.keywords))
@@ -103,7 +106,10 @@ class Engine(Operations):
         self._lifetime.check()
         direct = request.has_data and output is not None and not output.staged
         staged = not direct or any(operand.staged for operand in request.inputs()[:2])
-        return planning.make_plan(request.op, self._crew.hardware(), request.tasks, staged)
+        op, hardware, a = request.op, self._crew.hardware(), request.specs.get("a")
+        if isinstance(op, Spmm) and isinstance(a, SparseSpec):
+            return make_sparse_plan(op, a.pattern(op.transposed), hardware, request.tasks, staged)
+        return planning.make_plan(op, hardware, request.tasks, staged)
 
     def _job(self, request: Request, plan: planning.Plan | None = None) -> Job:
         self._lifetime.check()

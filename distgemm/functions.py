@@ -26,6 +26,7 @@ class _Functions(Operations):
 _default = _Functions()
 matmul, gemm, matmul_integer = _default.matmul, _default.gemm, _default.matmul_integer
 conv, conv_transpose, conv_integer = _default.conv, _default.conv_transpose, _default.conv_integer
+spmm = _default.spmm
 
 
 def on(engine: object) -> Operations:

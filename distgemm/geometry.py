@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -26,18 +26,13 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
-def shape_of(box: Box) -> Shape:
+def shape_of(box: Sequence[Sized]) -> Shape:
     return tuple(map(len, box))
 
 
 def index(box: Box) -> Any:
     """The subscript that selects `box` as a view, even from an array of no axes."""
     return (*(slice(r.start, r.stop) for r in box), ...)
-
-
-def shifted(part: Box, origin: Box) -> Box:
-    """`part`, which counts from the corner of `origin`, in the coordinates of `origin`."""
-    return tuple(whole[r.start : r.stop] for r, whole in zip(part, origin, strict=True))
 
 
 def swap_last(items: Sequence[int]) -> Shape:

@@ -105,5 +105,26 @@ class Operations(ABC):
         options.update(auto_pad=auto_pad, kernel_shape=kernel_shape, channels_last=channels_last)
         return self._run(make_request("conv_integer", (x, w, x_zero_point, w_zero_point), options))
 
+    def spmm(
+        self,
+        a: Any,
+        b: Any,
+        c: Any = None,
+        *,
+        alpha: complex = 1,
+        beta: complex = 1,
+        trans_a: bool | str = False,
+        trans_b: bool | str = False,
+        block_size: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """`alpha * op(a) @ op(b) + beta * c` for a sparse `a`.
+
+        `a` is a `BlockEll`, a SciPy matrix or a path. The last two are cut into blocks of
+        `block_size`, which is chosen if it is None.
+        """
+        options.update(alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b)
+        return self._run(make_request("spmm", (a, b, c), options | {"block_size": block_size}))
+
     @abstractmethod
     def _run(self, request: Request) -> Any: ...

@@ -12,8 +12,11 @@ import numpy as np
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput
 from distgemm.ops.base import Op
+from distgemm.ops.pattern import SparseSpec
+from distgemm.ops.spmm import Spmm
 from distgemm.ops.table import operation
 from distgemm.planning.plan import MOST_TASKS
+from distgemm.sparse.operands import as_block_ell, operands_of
 from distgemm.storage.operands import Operand, resolve
 from distgemm.storage.outputs import Output, resolve_output
 from distgemm.units import parse_count
@@ -58,7 +61,7 @@ class Request:
 
 
 def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Request:
-    """Reads shapes and types only, however large the operands are."""
+    """Of dense operands it reads shapes and types only, however large they are."""
     entry = operation(name)
     operand_names, required, parameters = _signature(name)
     _check_names(
@@ -77,6 +80,9 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
         if value is None:
             if key in required:
                 raise InvalidInput(f"{name} needs the operand {key}; give an array or a path")
+        elif key == entry.sparse:
+            matrix = as_block_ell(key, value, keywords.get("block_size"))
+            specs[key] = SparseSpec(matrix)
         elif isinstance(value, Spec):
             specs[key] = value
         else:
@@ -88,8 +94,11 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
     rest = {key: value for key, value in keywords.items() if key not in operand_names}
     _check_options(rest)
     tasks = rest.get("tasks")
+    op = entry.build(**specs, **{key: rest[key] for key in parameters if key in rest})
+    if isinstance(op, Spmm):
+        operands |= operands_of(matrix, op.transposed)
     return Request(
-        op=entry.build(**specs, **{key: rest[key] for key in parameters if key in rest}),
+        op=op,
         specs=specs,
         operands=operands,
         keywords=rest,

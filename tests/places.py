@@ -45,7 +45,16 @@ class Places:
         allocate = pick(self.rng, [np.empty, self.shared, self.mapped]) if values.size else np.empty
         return strided(self.rng, values, allocate)
 
+    def matrix(self, matrix):
+        """A `BlockEll` as it is, without its padding, or in a file."""
+        if self.rng.random() < 0.5:
+            return matrix
+        matrix.save(path := next(self.paths))
+        return pick(self.rng, [path, dg.BlockEll.load(path), dg.BlockEll.load(path, mmap=True)])
+
     def operand(self, values):
+        if isinstance(values, dg.BlockEll):
+            return self.matrix(values)
         if self.rng.random() < 0.7:
             return self.array(values)
         if values.dtype != bfloat16 and self.rng.random() < 0.3:

@@ -10,9 +10,11 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from distgemm.planning import slots
+from distgemm.ops.sparse_scheme import Stepping
+from distgemm.planning import slots, sparse_search
 from distgemm.planning.cuts import Grid, Order
 from distgemm.planning.plan import plan_from
+from distgemm.planning.strips import Analysis
 from distgemm.request import make_request
 from distgemm.runtime import gpus
 
@@ -83,6 +85,10 @@ def saved(path, array):
 def run_with_cuts(engine, op, operands, options, choose):
     """Run an operation under the cuts that `choose(op, hardware)` returns."""
     request, hardware = make_request(op, operands, options), engine._crew.hardware()
+    if op == "spmm":
+        pattern = request.specs["a"].pattern(request.op.transposed)
+        chosen = choose(request.op, hardware, pattern)
+        return engine._run(request, sparse_search.plan_from(chosen, hardware, request.tasks))
     plan = plan_from(choose(request.op, hardware), hardware, hardware.workers, request.tasks)
     return engine._run(request, plan)
 
@@ -99,13 +105,25 @@ def random_cuts(rng):
     def edge(length, most_pieces):
         return int(rng.integers(max(1, -(-length // most_pieces)), max(1, length) + 1))
 
-    def choose(op, hardware):
+    def choose_strips(op, hardware, pattern):
+        strips = Analysis(pattern).strips(int(rng.integers(1, 6)))
+        stepping = Stepping(edge(int(strips.blocks.max()), 3), 1, fused=rng.random() < 0.8)
+        tile, step = tuple(edge(n, 3) for n in op.space), edge(op.depth, 3)
+        op = replace(op, stepping=stepping)
+        found = sparse_search.candidate(op, hardware, hardware.workers, strips, tile, step)
+        counts = tuple(int(rng.choice([1, 2, 3, 9])) for _ in op.inputs)
+        outputs = int(rng.integers(1, 4))
+        return replace(found, cuts=replace(found.cuts, panel_slots=counts, output_slots=outputs))
+
+    def choose(op, hardware, pattern=None):
+        piece_bytes = int(2 ** rng.uniform(0, 22))
+        hardware = replace(hardware, abilities=replace(hardware.abilities, piece_bytes=piece_bytes))
+        if pattern is not None:
+            return choose_strips(op, hardware, pattern)
         tile, step = tuple(edge(n, 4) for n in op.space), edge(op.depth, 5)
         if op.permitted(tile, step) != tile and rng.random() < 0.5:
             tile, step = (*tile[:-1], op.space[-1]), max(1, op.depth)  # several whole groups
         grid = Grid(op, op.permitted(tile, step), step)
-        piece_bytes = int(2 ** rng.uniform(0, 22))
-        hardware = replace(hardware, abilities=replace(hardware.abilities, piece_bytes=piece_bytes))
         base = slots.streaming(grid, hardware)
         order = Order(int(rng.integers(2)), int(rng.integers(1, 5)), int(rng.integers(1, 4)))
         together = int(rng.integers(1, 3)) if base.footprint.independent else 1

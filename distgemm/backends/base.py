@@ -48,6 +48,9 @@ class Calculator(Protocol):
     @property
     def stream(self) -> Stream: ...
 
+    def start(self) -> Mark:
+        """A mark just before the next arithmetic. It holds once a later mark has been made."""
+
     def set_workspace(self, buffer: Array) -> None: ...
 
     def multiply(self, out: Array, a: Array, b: Array, add: bool, precision: str) -> None:
@@ -106,6 +109,23 @@ class Calculator(Protocol):
 
         The product is a convolution or a transposed one, summed in the type of `w`. Only a back
         end that `correlates` has this.
+        """
+
+    def take(self, out: Array, x: Array, segments: Array, columns: Array) -> None:
+        """`out[i, s] = x[columns[start + s]]` for segment `i`, and zero from its length on.
+
+        A segment is (row, start, length). Without `columns`, it is `x[start + s]`.
+        """
+
+    def add_rows(self, out: Array, x: Array, segments: Array) -> None:
+        """`out[row] += x[i]` for each segment `i`. No two have the same row."""
+
+    def multiply_blocks(
+        self, out: Array, blocks: Array, b: Array, segments: Array, columns: Array, add: bool
+    ) -> None:
+        """Set each segment's block row of `out` to its blocks times their rows of `b`, or add.
+
+        It takes the back end's `block_factors`, and contiguous arrays.
         """
 
     def close(self) -> None: ...

@@ -11,7 +11,7 @@ import psutil
 from distributed.system import MEMORY_LIMIT
 
 from distgemm import dtypes
-from distgemm.backends import cpu_windows
+from distgemm.backends import cpu_sparse, cpu_windows
 from distgemm.backends.base import Device
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Shape, index, is_transposed, split
@@ -48,6 +48,9 @@ class CpuStream:
 
 class CpuCalculator:
     stream = CpuStream()
+
+    def start(self) -> CpuMark:
+        return CpuMark()
 
     def set_workspace(self, buffer: HostArray) -> None:
         pass
@@ -127,6 +130,17 @@ class CpuCalculator:
 
     def correlate(self, *_: Any, **__: Any) -> None:
         raise AssertionError("on a CPU every convolution is a matrix product")
+
+    def take(
+        self, out: HostArray, x: HostArray, segments: HostArray, columns: HostArray | None
+    ) -> None:
+        cpu_sparse.take(out, x, segments, columns)
+
+    def add_rows(self, out: HostArray, x: HostArray, segments: HostArray) -> None:
+        cpu_sparse.add_rows(out, x, segments)
+
+    def multiply_blocks(self, *_: Any, **__: Any) -> None:
+        raise AssertionError("on a CPU every sparse product is gathered")
 
     def close(self) -> None:
         pass

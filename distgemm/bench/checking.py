@@ -56,17 +56,17 @@ class Reference:
     def __init__(self, a: HostArray, b: HostArray) -> None:
         self.bound = BOUNDS[a.dtype]
         self._x = np.random.default_rng(0).standard_normal(b.shape[-1])
-        self._expected = _apply(a, _apply(b, self._x))
+        self._expected = apply(a, apply(b, self._x))
 
     def error(self, result: HostArray) -> float:
-        return relative_error(_apply(result, self._x), self._expected)
+        return relative_error(apply(result, self._x), self._expected)
 
 
 def relative_error(found: HostArray, expected: HostArray) -> float:
     return float(np.linalg.norm((found - expected).ravel()) / np.linalg.norm(expected.ravel()))
 
 
-def _apply(matrices: HostArray, vectors: HostArray) -> HostArray:
+def apply(matrices: HostArray, vectors: HostArray) -> HostArray:
     spread = np.broadcast_to(vectors, (*matrices.shape[:-2], matrices.shape[-1]))
     product = np.empty(matrices.shape[:-1])
 

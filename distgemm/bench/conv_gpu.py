@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 
 from distgemm import dtypes
-from distgemm.bench import floor
+from distgemm.bench import floor, peers, resident
 from distgemm.bench.checking import assign, random_array
 from distgemm.bench.layers import ConvReference, Layer
 from distgemm.bench.recorder import Bench, Recorder
@@ -48,17 +48,19 @@ def _layers(engine: Engine, bench: Bench, link: floor.Link) -> None:
         w = random_array(layer.w_shape, _DTYPE, seed=2)
         record = bench.recorder(layer.label(_DTYPE), partial(ConvReference, layer, x, w))
         ours = record.job("distgemm, engine.empty", engine, layer.op, (x, w), out, **layer.options)
-        kernels = record.add("distgemm, kernels", ours.details["kernel_samples"], None)
+        record.add("distgemm, kernels of that job", ours.details["kernel_samples"], None)
+        alone = resident.kernels(engine, layer.op, (x, w), **layer.options)
+        kernels = record.best("distgemm, resident", alone)
+        peers.free_cupy_memory()
         moving = record.add("link alone", [link.seconds(x.nbytes + w.nbytes, out.nbytes)], None)
         with bench.optional("PyTorch"):
             from distgemm.bench import torch_peers
 
             bench.results.machine["pytorch"] = torch_peers.versions()
-            seconds, result = torch_peers.resident_conv(layer, x, w)
-            resident = record.add("cuDNN, resident", [seconds], result)
-            record.compare(kernels, resident)
+            cudnn = record.best("cuDNN, resident", torch_peers.resident_conv(layer, x, w))
+            record.compare(kernels, cudnn)
             target = _FLOOR_TARGET if layer == layers[0] else None
-            record.compare_seconds(ours, "floor", max(seconds, moving.seconds), target)
+            record.compare_seconds(ours, "floor", max(cudnn.seconds, moving.seconds), target)
         if layer == layers[0]:
             _plain(engine, bench, record, layer, np.array(x), w)
 

@@ -49,9 +49,8 @@ def _measure(engine: Engine, bench: Bench, row: Row, link: floor.Link) -> None:
     def ours(contender: str, *operands: HostArray, out: HostArray | None = None) -> Timing:
         return record.job(contender, engine, "matmul", operands, out)
 
-    seconds, out = floor.resident_product(a, b)
-    resident = record.add("cuBLAS, resident", [seconds], out)
-    moving = record.add("link alone", [link.seconds(a.nbytes + b.nbytes, out.nbytes)], None)
+    resident = record.best("cuBLAS, resident", floor.resident_product(a, b))
+    moving = record.add("link alone", [link.seconds(a.nbytes + b.nbytes, a.nbytes)], None)
 
     shared = [engine.empty(a.shape, a.dtype) for _ in range(3)]
     assign(shared[0], a)

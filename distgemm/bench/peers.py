@@ -13,11 +13,46 @@ import cupy
 import numpy as np
 from distributed import Client
 
+from distgemm.bench.floor import best_seconds
 from distgemm.dtypes import HostArray
+from distgemm.sparse.block_ell import BlockEll
 
 
 def cupy_matmul(a: HostArray, b: HostArray) -> Any:
     return (cupy.asarray(a) @ cupy.asarray(b)).get()
+
+
+def cupy_csr(a: Any, b: HostArray) -> Any:
+    import cupyx.scipy.sparse
+
+    return (cupyx.scipy.sparse.csr_matrix(a) @ cupy.asarray(b)).get()
+
+
+def cusparse_blocked_ell(a: BlockEll, b: HostArray) -> tuple[float, HostArray]:
+    """The best time on resident float16 data, with float32 sums, and the result."""
+    from nvmath.bindings import cusparse
+
+    float32, float16, int32, by_rows, blocked_ell = 0, 2, 2, 2, 13  # cuSPARSE's enumerations
+    indices, values, right = map(cupy.asarray, (*a.to_buffers(layout="row-major"), b))
+    out, scalars = cupy.empty((a.shape[0], b.shape[1]), b.dtype), np.array([1, 0], np.float32)
+    with contextlib.ExitStack() as cleanup:
+        handle = cusparse.create()
+        cleanup.callback(cusparse.destroy, handle)
+        left = cusparse.create_blocked_ell(
+            *(*a.shape, a.block_size, a.slots * a.block_size),
+            *(indices.data.ptr, values.data.ptr, int32, 0, float16),
+        )
+        cleanup.callback(cusparse.destroy_sp_mat, left)
+        dense = [
+            cusparse.create_dn_mat(*x.shape, x.shape[1], x.data.ptr, float16, by_rows)
+            for x in (right, out)
+        ]
+        for matrix in dense:
+            cleanup.callback(cusparse.destroy_dn_mat, matrix)
+        one, zero = scalars.ctypes.data, scalars[1:].ctypes.data
+        arguments = (handle, 0, 0, one, left, dense[0], zero, dense[1], float32, blocked_ell)
+        workspace = cupy.empty(cusparse.sp_mm_buffer_size(*arguments), np.uint8)
+        return best_seconds(partial(cusparse.sp_mm, *arguments, workspace.data.ptr)), out.get()
 
 
 def free_cupy_memory() -> None:

@@ -81,6 +81,10 @@ class Recorder:
         timing.details["seconds_by_block_size"] = trials
         return timing
 
+    def best(self, contender: str, outcome: tuple[float, HostArray]) -> Timing:
+        """Of a contender that has timed itself on the GPU."""
+        return self.add(contender, [outcome[0]], outcome[1])
+
     def add(self, contender: str, samples: list[float], result: HostArray | None) -> Timing:
         timing = Timing(self.work, contender, samples)
         if result is not None:

@@ -8,7 +8,7 @@ from importlib.metadata import version
 import numpy as np
 from dask.system import cpu_count
 
-from distgemm.bench import conv_cpu, gemm_host
+from distgemm.bench import conv_cpu, gemm_host, spmm_host
 from distgemm.bench.recorder import Bench
 from distgemm.bench.results import Results
 from distgemm.engine import Engine
@@ -44,16 +44,20 @@ def run(settings: Settings, announce: Callable[[str], None]) -> Results:
 
 def _rows(engine: Engine, bench: Bench, settings: Settings) -> None:
     bench.results.machine[f"{engine.backend}_workers"] = len(engine.client.nthreads())
+    if "spmm" in settings.works:
+        spmm_host.balance(engine, bench)
     if engine.backend == "cpu":
         if "gemm" in settings.works:
             gemm_host.file_to_file(engine, bench, settings.directory)
         if "conv" in settings.works:
             conv_cpu.run(engine, bench)
+        if "spmm" in settings.works:
+            spmm_host.beside_scipy(engine, bench)
         return
-    from distgemm.bench import conv_gpu, floor, gemm_gpu
+    from distgemm.bench import conv_gpu, floor, gemm_gpu, spmm_gpu
 
     link = floor.measure_link()
     bench.results.machine |= floor.describe(link)
-    for work, rows in (("gemm", gemm_gpu), ("conv", conv_gpu)):
+    for work, rows in (("gemm", gemm_gpu), ("conv", conv_gpu), ("spmm", spmm_gpu)):
         if work in settings.works:
             rows.run(engine, bench, link)

@@ -12,7 +12,7 @@ def render(results: Results) -> str:
         (
             t.work,
             t.contender,
-            f"{t.seconds * 1000:.1f}",
+            f"{t.seconds * 1000:.2f}",
             f"{min(t.samples) * 1000:.1f} to {max(t.samples) * 1000:.1f}" if t.samples[1:] else "",
             "" if t.error is None else f"{t.error:.1e}{'' if t.correct else ' WRONG'}",
             format_bytes(t.details["report"]["peak_bytes"]) if "report" in t.details else "",

@@ -1,5 +1,6 @@
-"""PyTorch's convolutions, which run on cuDNN."""
+"""PyTorch's convolutions, which run on cuDNN, and its block-sparse product."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from distgemm.bench.floor import best_seconds
 from distgemm.bench.layers import Layer
 from distgemm.dtypes import HostArray
+from distgemm.sparse.block_ell import BlockEll
 
 if not torch.cuda.is_available():
     raise ImportError("this PyTorch cannot use the GPU")
@@ -33,6 +35,16 @@ def resident_conv(layer: Layer, x: HostArray, w: HostArray) -> tuple[float, Host
     del image, result
     torch.cuda.empty_cache()
     return seconds, found
+
+
+def resident_bsr(a: BlockEll, b: HostArray) -> tuple[float, HostArray]:
+    """`a` has no padding."""
+    starts = torch.arange(0, a.blocks + 1, a.slots)
+    columns, values = (torch.tensor(x).flatten(0, 1) for x in (a.col_indices, a.values))
+    with warnings.catch_warnings(action="ignore"):  # that BSR is in beta, and not tuned
+        left = torch.sparse_bsr_tensor(starts, columns.long(), values, a.shape).cuda()
+        multiply = partial(torch.matmul, left, torch.from_numpy(b).cuda())
+        return best_seconds(multiply), multiply().cpu().numpy()
 
 
 def _conv(layer: Layer, x: Any, w: Any) -> Any:

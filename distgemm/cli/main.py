@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import click
 
-from distgemm.cli import bench, convolutions, demo, products
+from distgemm.cli import bench, convolutions, demo, products, sparse
 from distgemm.cli.printing import tell
 from distgemm.errors import DistgemmError, JobFailed
 from distgemm.version import VERSION
@@ -18,10 +18,10 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(VERSION, message="distgemm %(version)s")
 def program() -> None:
-    """Matrix products and convolutions across GPUs, on Dask and cuBLAS."""
+    """Dense and sparse matrix products and convolutions across GPUs, on Dask and cuBLAS."""
 
 
-for command in (*products.COMMANDS, *convolutions.COMMANDS, bench.bench, demo.demo):
+for command in (*products.COMMANDS, *convolutions.COMMANDS, sparse.spmm, bench.bench, demo.demo):
     program.add_command(command)
 
 

@@ -15,7 +15,7 @@ def tell(message: str) -> None:
 
 def check_report_path(path: str, others: Iterable[object] = ()) -> None:
     """Refuse a bad path before the work that it would report on."""
-    from distgemm.storage.outputs import check_writable
+    from distgemm.storage.replacing import check_writable
 
     if not path or os.path.isdir(path) or path.lower().endswith((".html", ".htm")):
         raise InvalidInput(f"--report is {path!r}; give the name of a JSON file")

@@ -6,10 +6,17 @@ from typing import Any
 import click
 
 from distgemm.cli import options
-from distgemm.cli.printing import tell
 from distgemm.cli.running import job_options, run
 
 _FLAG = click.Choice(["N", "T", "C"], case_sensitive=False)
+scaling = options.together(
+    [
+        click.option("--alpha", type=options.number, metavar="NUMBER", help="Scales the product."),
+        click.option("--beta", type=options.number, metavar="NUMBER", help="Scales C."),
+        click.option("--trans-a", type=_FLAG, help="T transposes A, and C also conjugates it."),
+        click.option("--trans-b", type=_FLAG, help="The same for B."),
+    ]
+)
 
 
 @click.command()
@@ -25,15 +32,10 @@ def matmul(a: str, b: str, **flags: Any) -> None:
 @click.argument("a")
 @click.argument("b")
 @click.argument("c", required=False)
-@click.option("--alpha", type=options.number, metavar="NUMBER", help="Scales the product.")
-@click.option("--beta", type=options.number, metavar="NUMBER", help="Scales C.")
-@click.option("--trans-a", type=_FLAG, help="T transposes A, and C also conjugates it.")
-@click.option("--trans-b", type=_FLAG, help="The same for B.")
+@scaling
 @job_options
 def gemm(a: str, b: str, c: str | None, **flags: Any) -> None:
     """alpha * op(A) @ op(B) + beta * C of .npy files."""
-    if c is None and flags["beta"]:
-        tell("distgemm: warning: --beta has no effect without C")
     run("gemm", (a, b, c), **flags)
 
 

@@ -24,6 +24,13 @@ job_options = options.together(
 )
 
 
+def check_out(out: str | None, dry_run: bool) -> None:
+    if out is None and not dry_run:
+        raise click.UsageError("Missing option '-o' / '--out'.", click.get_current_context())
+    if out == "-":
+        raise click.UsageError("The result cannot go to standard output; give -o a file name.")
+
+
 def run(
     op: str,
     operands: Sequence[Any],
@@ -33,10 +40,9 @@ def run(
     quiet: bool,
     **flags: Any,
 ) -> None:
-    if flags["out"] is None and not dry_run:
-        raise click.UsageError("Missing option '-o' / '--out'.", click.get_current_context())
-    if flags["out"] == "-":
-        raise click.UsageError("The result cannot go to standard output; give -o a file name.")
+    check_out(flags["out"], dry_run)
+    if flags.get("beta") and operands[-1] is None:
+        tell("distgemm: warning: --beta has no effect without C")
     from distgemm.engine import Engine
     from distgemm.request import make_request
 

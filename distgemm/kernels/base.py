@@ -1,12 +1,13 @@
 """What the pipeline needs of an operation's kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from distgemm.backends.base import Array, Backend, Calculator
 from distgemm.geometry import Box, Shape
-from distgemm.ops.base import Abilities
+from distgemm.ops.base import Abilities, Op, Role
+from distgemm.regions import Region
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,43 @@ class Setting:
     scratch: Sequence[Array]
 
 
+@dataclass(frozen=True)
+class Step:
+    tile: Box  # of the space
+    regions: tuple[Region | None, ...]  # by input; None where it reads nothing
+    first: bool
+    last: bool
+
+
 class Kernel(Protocol):
-    """Computes the tiles of one job, on one thread.
+    """Computes the tiles of one job. One thread at a time lists steps, and one computes them.
 
     The steps of different tiles alternate only if the footprint calls them independent.
     """
 
+    def steps(self, tile: Box, sources: Sequence[Any]) -> Iterator[Step]:
+        """At least one. `sources` are the open inputs, of which a sparse pattern decides them."""
+
     def prepare(self, port: int, panel: Array, spare: Array) -> Array:
         """Turn a panel that has just arrived into what `step` takes, in place or in `spare`."""
 
-    def step(self, tile: Box, out: Array, panels: Sequence[Array], first: bool, last: bool) -> None:
-        """Add one step to `tile`, a box of the space. `out` holds the result after the last step.
+    def step(self, step: Step, out: Array, panels: Sequence[Array]) -> None:
+        """Add one step to its tile. `out` holds the result after the last step."""
 
-        `panels` has an entry for each input, which is None where this step reads nothing of it.
-        """
+
+class EvenSteps:
+    """The steps of a dense operation, which are ranges of its sum. An empty sum has one."""
+
+    def __init__(self, op: Op, setting: Setting) -> None:
+        self._stepped, self._length = op, setting.step
+
+    def steps(self, tile: Box, sources: Sequence[Any]) -> Iterator[Step]:
+        op = self._stepped
+        for start in range(0, max(1, op.depth), self._length):
+            terms = range(start, min(start + self._length, op.depth))
+            last = terms.stop == op.depth
+            boxes = ((port, op.region(port, tile, terms)) for port in op.inputs)
+            regions = (
+                b if all(b) and (last or p.role is not Role.TILE) else None for p, b in boxes
+            )
+            yield Step(tile, tuple(regions), start == 0, last)

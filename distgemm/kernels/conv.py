@@ -13,7 +13,7 @@ from typing import TypeAlias
 from distgemm.backends.base import Array
 from distgemm.dtypes import DType
 from distgemm.geometry import Box, Shape, ceil_div, layout, ordered_layout, round_up, shape_of
-from distgemm.kernels.base import Kernel, Setting
+from distgemm.kernels.base import EvenSteps, Kernel, Setting, Step
 from distgemm.kernels.multiplier import Multiplier
 from distgemm.ops.conv import Conv
 from distgemm.ops.lowering import Direct, Lowering
@@ -30,8 +30,9 @@ def conv_kernel(op: Conv, setting: Setting) -> Kernel:
     return (_FoldingKernel if op.transposed else _ExpandingKernel)(op, setting, scheme)
 
 
-class _ConvKernel(ABC):
+class _ConvKernel(EvenSteps, ABC):
     def __init__(self, op: Conv, setting: Setting, scheme: Direct | Lowering) -> None:
+        super().__init__(op, setting)
         self._op, self._backend, self._calculator = op, setting.backend, setting.calculator
         self._total_dtype = None if scheme.sums_in_output else scheme.total
         self._total_buffer, *self._scratch = setting.scratch
@@ -48,7 +49,7 @@ class _ConvKernel(ABC):
         values = self._grouped(panel if panel.ndim else panel[None], op.space[-1])
         return values[(slice(None), None, slice(None), *(None for _ in op.slides))]
 
-    def step(self, tile: Box, out: Array, panels: Sequence[Array], first: bool, last: bool) -> None:
+    def step(self, step: Step, out: Array, panels: Sequence[Array]) -> None:
         op = self._op
         total = out = self._image(out, op.space[-1])
         named = {port.name: panel for port, panel in zip(op.inputs, panels, strict=True)}
@@ -57,9 +58,9 @@ class _ConvKernel(ABC):
             return
         if self._total_dtype is not None:
             total = self._packed(self._total_buffer, out.shape, self._total_dtype, op.channels_last)
-        windows = tuple(map(Slide.placed, op.slides, tile[2:-1]))
-        plus = named.get("bias") if first else total
-        self._add(out if last else total, total, plus, named, windows)
+        windows = tuple(map(Slide.placed, op.slides, step.tile[2:-1]))
+        plus = named.get("bias") if step.first else total
+        self._add(out if step.last else total, total, plus, named, windows)
 
     @abstractmethod
     def _add(self, out: Array, total: Array, plus: Array, panels: Panels, windows: Windows) -> None:

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from distgemm.backends.base import Array
-from distgemm.geometry import Box, is_transposed
-from distgemm.kernels.base import Setting
+from distgemm.geometry import is_transposed
+from distgemm.kernels.base import EvenSteps, Setting, Step
 from distgemm.kernels.multiplier import Multiplier
 from distgemm.ops.base import Port, Role
 from distgemm.ops.gemm import ZERO_POINTS, Gemm
 
 
-class GemmKernel:
+class GemmKernel(EvenSteps):
     def __init__(self, op: Gemm, setting: Setting) -> None:
+        super().__init__(op, setting)
         self._op, self._calculator = op, setting.calculator
         self._recipe = op.recipe(setting.abilities, setting.step)
         self._multiplier = Multiplier(
@@ -20,7 +21,7 @@ class GemmKernel:
 
     def prepare(self, port: int, panel: Array, spare: Array) -> Array:
         """A factor becomes (limb, *batch, row of a or column of b, term)."""
-        panel = self._arranged(self._op.inputs[port], panel)
+        panel = arranged(self._op, self._op.inputs[port], panel)
         if port > 1:
             return panel
         conjugate = self._op.conjugate[port]
@@ -34,17 +35,17 @@ class GemmKernel:
         self._multiplier.convert(port, prepared[..., :edge, :terms], panel, conjugate)
         return prepared
 
-    def step(self, tile: Box, out: Array, panels: Sequence[Array], first: bool, last: bool) -> None:
+    def step(self, step: Step, out: Array, panels: Sequence[Array]) -> None:
         op, multiplier = self._op, self._multiplier
-        total = out = self._arranged(op.output, out)
+        total = out = arranged(op, op.output, out)
         if not self._recipe.sums_in_output:
             total = multiplier.total(out.shape, is_transposed(out.shape, out.strides))
         left, right = panels[:2]
         if left is None:
             self._calculator.fill(total, 0)
         else:
-            multiplier.add(total, left, right, first)
-        if not last:
+            multiplier.add(total, left, right, step.first)
+        if not step.last:
             return
         extras = {port.name: panel for port, panel in zip(op.inputs, panels, strict=True)}
         total = multiplier.centred(total, *map(extras.get, ZERO_POINTS))
@@ -53,13 +54,14 @@ class GemmKernel:
             beta = 1 if c is None else op.beta
             self._calculator.combine(out, total, op.alpha, plus=c, beta=beta)
 
-    def _arranged(self, port: Port, array: Array) -> Array:
-        """`array` with every batch axis, then (M, K), (N, K) or (M, N) as its role asks."""
-        m = len(self._op.space) - 2
-        matrix = {Role.LEFT: (m, m + 2), Role.RIGHT: (m + 1, m + 2), Role.TILE: (m, m + 1)}
-        wanted = (*range(m), *matrix[port.role])
-        if port.axes == wanted:
-            return array
-        have = (*(axis for axis in wanted if axis not in port.axes), *port.axes)
-        widened = array[(None,) * (len(have) - len(port.axes))]
-        return widened.transpose([have.index(axis) for axis in wanted])
+
+def arranged(op: Gemm, port: Port, array: Array) -> Array:
+    """`array` with every batch axis, then (M, K), (N, K) or (M, N) as its role asks."""
+    m = len(op.space) - 2
+    matrix = {Role.LEFT: (m, m + 2), Role.RIGHT: (m + 1, m + 2), Role.TILE: (m, m + 1)}
+    wanted = (*range(m), *matrix[port.role])
+    if port.axes == wanted:
+        return array
+    have = (*(axis for axis in wanted if axis not in port.axes), *port.axes)
+    widened = array[(None,) * (len(have) - len(port.axes))]
+    return widened.transpose([have.index(axis) for axis in wanted])

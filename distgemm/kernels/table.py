@@ -6,13 +6,16 @@ from typing import Any
 from distgemm.kernels.base import Kernel, Setting
 from distgemm.kernels.conv import conv_kernel
 from distgemm.kernels.gemm import GemmKernel
+from distgemm.kernels.spmm import SpmmKernel
 from distgemm.ops.base import Op
 from distgemm.ops.conv import Conv
 from distgemm.ops.gemm import Gemm
+from distgemm.ops.spmm import Spmm
 
 _KERNELS: dict[type, Callable[[Any, Setting], Kernel]] = {
     Gemm: GemmKernel,
     Conv: conv_kernel,
+    Spmm: SpmmKernel,
 }
 
 

@@ -1,6 +1,7 @@
 """What the planner and the pipeline need to know of any operation."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, Protocol
@@ -59,7 +60,8 @@ class Abilities:
     precisions: frozenset[str] = frozenset()
     accumulates: bool = False  # whether a product can add to its output
     correlates: bool = False  # whether it has `correlate`, and a `fold` that can round
-    piece_bytes: int = 4 * MiB  # how much of a convolution is best expanded at a time
+    piece_bytes: int = 4 * MiB  # how much is best expanded, or gathered, at a time
+    block_factors: frozenset[DType] = frozenset()  # those that its `multiply_blocks` takes
 
     def __and__(self, other: "Abilities") -> "Abilities":
         return Abilities(
@@ -68,6 +70,7 @@ class Abilities:
             self.accumulates and other.accumulates,
             self.correlates and other.correlates,
             min(self.piece_bytes, other.piece_bytes),
+            self.block_factors & other.block_factors,
         )
 
 
@@ -119,6 +122,20 @@ class Reuse(NamedTuple):
     multiplications: int  # those that reuse their elements no better than a matrix product does
 
 
+class WithoutHalos:
+    """The part of `Op` that is the same for all whose tiles need nothing of their neighbours."""
+
+    @property
+    def halos(self) -> Mapping[int, float]:
+        return {}
+
+    def permitted(self, tile: Shape, step: int) -> Shape:
+        return tile
+
+    def overlap(self, tile: Shape) -> Overlap:
+        return Overlap()
+
+
 class Op(Protocol):
     """A frozen, validated operation: a space of outputs, each a sum over `depth` terms.
 
@@ -149,8 +166,8 @@ class Op(Protocol):
     def flops(self) -> int: ...
 
     @property
-    def halos(self) -> tuple[float, ...]:
-        """By axis of the space: how many outputs' worth of the left factor a cut adds."""
+    def halos(self) -> Mapping[int, float]:
+        """By axis, where it is not 0: how many outputs' worth of the left factor a cut adds."""
 
     @property
     def reuse(self) -> Reuse: ...

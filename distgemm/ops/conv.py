@@ -51,8 +51,8 @@ class Conv:
         return each * math.prod(self.product(self.space, self.depth))
 
     @cached_property
-    def halos(self) -> tuple[float, ...]:
-        return (0.0, 0.0, *(slide.halo for slide in self.slides), 0.0)
+    def halos(self) -> dict[int, float]:
+        return {axis: slide.halo for axis, slide in enumerate(self.slides, 2) if slide.halo}
 
     @property
     def reuse(self) -> Reuse:

@@ -9,7 +9,7 @@ from distgemm.dtypes import DType
 from distgemm.geometry import Box, Shape, layout, padded_bytes
 from distgemm.ops import arithmetic
 from distgemm.ops.arithmetic import Arithmetic
-from distgemm.ops.base import Abilities, Axes, Footprint, Method, Overlap, Port, Product, Reuse
+from distgemm.ops.base import Abilities, Axes, Footprint, Method, Port, Product, Reuse, WithoutHalos
 from distgemm.ops.recipe import Recipe
 
 ZERO_POINTS = ("a_zero_point", "b_zero_point")
@@ -30,7 +30,7 @@ class MatrixPort(Port):
 
 
 @dataclass(frozen=True)
-class Gemm:
+class Gemm(WithoutHalos):
     """An `Op` whose space is (*batch, M, N). Transposes are part of its ports' axes."""
 
     name: str
@@ -59,25 +59,15 @@ class Gemm:
         return (8 if dtypes.is_complex(self.work) else 2) * math.prod(self.space) * self.depth
 
     @property
-    def halos(self) -> tuple[float, ...]:
-        return (0.0,) * len(self.space)
-
-    @property
     def reuse(self) -> Reuse:
         repeated = (self.space[a] for a in self.axes.batch if not self.inputs[0].follows(a))
         once = sum(port.nbytes for port in (*self.inputs, self.output))
         return Reuse(once, math.prod(self.space) * self.depth // max(1, math.prod(repeated)))
 
-    def permitted(self, tile: Shape, step: int) -> Shape:
-        return tile
-
     def product(self, tile: Shape, step: int) -> Product:
         groups = (self.axes.batch, self.axes.rows, self.axes.columns)
         batch, m, n = (math.prod(tile[axis] for axis in group) for group in groups)
         return Product(batch, m, n, step)
-
-    def overlap(self, tile: Shape) -> Overlap:
-        return Overlap()
 
     def region(self, port: Port, tile: Box, step: range) -> Box:
         ranges = (*tile, step)

@@ -6,7 +6,7 @@ from typing import Any
 
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput
-from distgemm.ops import arguments, convolutions, products
+from distgemm.ops import arguments, convolutions, products, spmm
 from distgemm.ops.base import Op
 
 
@@ -16,6 +16,7 @@ class Operation:
     build: Callable[..., Op]
     # Adjusts an operand, given by name, in the light of those before it and of `out_dtype`.
     fit_literal: Callable[[str, Any, Mapping[str, Spec], Any], Any]
+    sparse: str | None = None  # the operand that is a sparse matrix
 
 
 OPERATIONS = {
@@ -25,6 +26,7 @@ OPERATIONS = {
     "conv": Operation(convolutions.conv, arguments.fit_zero_point),
     "conv_transpose": Operation(convolutions.conv_transpose, arguments.fit_zero_point),
     "conv_integer": Operation(convolutions.conv_integer, arguments.fit_zero_point),
+    "spmm": Operation(spmm.spmm, products.fit_literal, sparse="a"),
 }
 
 

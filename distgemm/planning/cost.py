@@ -8,10 +8,10 @@ from distgemm.ops.base import Method, Op, Port
 from distgemm.planning.cuts import Cuts, Grid
 from distgemm.planning.hardware import Hardware, Rates, Traits
 
-_ISSUE_SECONDS = 400e-6  # Python's time to start one step, while the device works on others
-_CONTENTION = 0.15  # the part of that time by which it delays the copying threads
+ISSUE_SECONDS = 400e-6  # Python's time to start one step, while the device works on others
+CONTENTION = 0.15  # the part of that time by which it delays the copying threads
 _GAP_SECONDS = 15e-6  # what the device loses between two steps
-_DISPATCH_SECONDS = 5e-3  # Dask's round trip
+DISPATCH_SECONDS = 5e-3  # Dask's round trip
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
         flops / (rates.flops(method) * _efficiency(grid, traits)),
         share * touched / traits.memory_bytes_per_second,
     )
-    overhead = share * steps * _ISSUE_SECONDS
+    overhead = share * steps * ISSUE_SECONDS
 
     tile_compute, tile_download = compute / share, download / share
     height, batches = min(order.band, share), grid.count(op.axes.batch)
@@ -49,17 +49,17 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
     first_tile = tile_compute * (1 + (order.together**2 - 1) * (1 - 1 / steps))
     # After the last panel: one step of each tile that waited for it, then their downloads.
     tail = tile_compute / steps + tile_download + (height - 1) * max(tile_compute, tile_download)
-    seconds = _CONTENTION * overhead + max(
+    seconds = CONTENTION * overhead + max(
         head + compute + tile_download, upload + tail, head + first_tile + download, overhead
     )
     if traits.copies_steal_time:
         seconds += (upload + download + overhead) / 2
     busy = {"compute": compute, "upload": upload, "download": download}
-    busy["overhead"] = overhead + _DISPATCH_SECONDS
+    busy["overhead"] = overhead + DISPATCH_SECONDS
     traffic = sum(grid.covered_bytes(p) * times for p, times in zip(op.inputs, loads, strict=True))
     return Cost(
         traffic_bytes=round(traffic) + op.output.nbytes,
-        seconds=seconds + _DISPATCH_SECONDS,
+        seconds=seconds + DISPATCH_SECONDS,
         bottleneck=max(busy, key=busy.__getitem__),
         step_seconds=tile_compute / steps,
     )
@@ -67,7 +67,9 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
 
 def link_bytes(grid: Grid, port: Port, row_bytes: int) -> float:
     """What one pass over an operand moves, plus `row_bytes` for each contiguous run."""
-    region = grid.op.region(port, tuple(map(range, grid.tile)), next(grid.ranges()))
+    region = grid.op.region(
+        port, tuple(map(range, grid.tile)), range(min(grid.step, grid.op.depth))
+    )
     run = port.dtype.itemsize
     for cut, length in zip(region[::-1], port.shape[::-1], strict=True):
         run *= max(1, len(cut))

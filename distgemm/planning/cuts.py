@@ -57,11 +57,6 @@ class Grid:
                 found[axis] = range(at * edge, min((at + 1) * edge, self.op.space[axis]))
         return tuple(found)
 
-    def ranges(self) -> Iterator[range]:
-        """The terms of each step. An empty sum has one empty step."""
-        for start in range(0, max(1, self.op.depth), self.step):
-            yield range(start, min(start + self.step, self.op.depth))
-
 
 @dataclass(frozen=True)
 class Order:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from distgemm.geometry import round_up, shape_of
+from distgemm.geometry import Shape, round_up, shape_of
 from distgemm.ops.base import Op
+from distgemm.ops.spmm import Spmm
 from distgemm.planning.cost import estimate, traffic_lower_bound_bytes
 from distgemm.planning.cuts import Cuts
-from distgemm.planning.hardware import Hardware
+from distgemm.planning.hardware import Hardware, Rates
 from distgemm.planning.search import best_cuts
 from distgemm.units import format_bytes, format_count, format_seconds, format_shape
 
@@ -22,6 +23,15 @@ _TASK_SECONDS = (0.25, 5.0)
 
 
 @dataclass(frozen=True)
+class Shares:
+    """An uneven division, for tiles of unequal work."""
+
+    tiles: Shape  # where each task starts, and the last one ends
+    tasks: Shape  # the same for each worker's share
+    balance: float  # the busiest worker's work over the mean
+
+
+@dataclass(frozen=True)
 class Plan:
     cuts: Cuts
     hardware: Hardware
@@ -30,6 +40,7 @@ class Plan:
     traffic_bytes: int
     predicted_seconds: float
     bottleneck: str
+    shares: Shares | None
 
     @property
     def op(self) -> Op:
@@ -49,14 +60,26 @@ class Plan:
 
     def tiles_of(self, task: int) -> range:
         """A task is a run of the tiles' order."""
+        if self.shares:
+            return range(*self.shares.tiles[task : task + 2])
         return _part(self.cuts.grid.tiles, task, self.tasks)
 
     def share(self, worker: int) -> range:
         """The tasks meant for one of `workers` workers: neighbours, which share panels."""
+        if self.shares:
+            return range(*self.shares.tasks[worker : worker + 2])
         return _part(self.tasks, worker, self.workers)
 
+    @property
+    def balance(self) -> float:
+        """The busiest worker's planned work, as a multiple of the mean."""
+        if self.shares:
+            return self.shares.balance
+        tiles = self.cuts.grid.tiles
+        return math.ceil(tiles / self.workers) * self.workers / tiles if tiles else 1.0
+
     def to_dict(self) -> dict[str, Any]:
-        grid = self.cuts.grid
+        op, grid = self.op, self.cuts.grid
         return {
             "op": self.op.name,
             "backend": self.hardware.backend,
@@ -64,6 +87,7 @@ class Plan:
             "workers": self.workers,
             "tasks": self.tasks,
             "tiles": grid.tiles,
+            "balance": self.balance,
             "gemm": self.op.product(self.op.space, self.op.depth)._asdict(),
             "tile_shape": list(grid.tile),
             "steps": grid.steps,
@@ -73,7 +97,11 @@ class Plan:
             "traffic_lower_bound_bytes": self.traffic_lower_bound_bytes,
             "predicted_seconds": self.predicted_seconds,
             "bottleneck": self.bottleneck,
-        }
+        } | (
+            {"block_size": op.block_size, "blocks": op.blocks, "kernel": op.kernel}
+            if isinstance(op, Spmm)
+            else {}
+        )
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
@@ -99,6 +127,10 @@ class Plan:
             f"{format_bytes(self.traffic_lower_bound_bytes)}",
             "predicted": f"{format_seconds(self.predicted_seconds)}, bottleneck {self.bottleneck}",
         }
+        if isinstance(op, Spmm):
+            rows["pattern"] = f"{op.blocks} blocks, up to {op.longest} in a block row"
+            rows["GEMM"] += f", where K counts the referred rows of b; {op.kernel} kernel"
+            rows["workers"] += f"; the busiest has {self.balance:.2f} of the mean work"
         width = max(map(len, rows))
         lines = (f"  {label:<{width}}  {text}" for label, text in rows.items())
         return "\n".join((f"Plan for {op.name}", *lines))
@@ -107,11 +139,7 @@ class Plan:
 @lru_cache(maxsize=512)
 def make_plan(op: Op, hardware: Hardware, least_tasks: int = 1, staged: bool = True) -> Plan:
     """Plan `op`. `staged` says that data passes through staging, and affects only the forecast."""
-    method, reference = op.method(hardware.abilities), hardware.traits.reference
-    moved = sum(port.nbytes for port in (*op.inputs, op.output))
-    work_seconds = max(method.flops / reference.flops(method), moved / reference.link_bytes)
-    worth = max(least_tasks, int(work_seconds / _LEAST_WORKER_SECONDS))
-    workers = min(hardware.workers, worth)
+    workers = worth_waking(op, hardware, least_tasks)
     cuts = best_cuts(op, hardware, workers, least_tasks)
     return plan_from(cuts, hardware, workers, least_tasks, staged)
 
@@ -120,17 +148,33 @@ def plan_from(
     cuts: Cuts, hardware: Hardware, workers: int, least_tasks: int = 1, staged: bool = True
 ) -> Plan:
     """Group the tiles of `cuts` into tasks, by the measured rates."""
-    tiles, rates = cuts.grid.tiles, hardware.rates
-    workers = max(1, min(workers, tiles))
+    workers, traits = max(1, min(workers, cuts.grid.tiles)), hardware.traits
     method = cuts.grid.op.method(hardware.abilities)
-    slower = replace(rates, link_bytes=min(rates.link_bytes, rates.staging_bytes))
-    through_staging = estimate(cuts, method, hardware.traits, slower, workers)
-    seconds = through_staging.seconds
+    through_staging = estimate(cuts, method, traits, forecast_rates(hardware), workers)
+    tasks = count_tasks(through_staging.seconds, cuts.grid.tiles, workers, least_tasks)
+    cost = through_staging if staged else estimate(cuts, method, traits, hardware.rates, workers)
+    figures = (cost.traffic_bytes, cost.seconds, cost.bottleneck)
+    return Plan(cuts, hardware, workers, tasks, *figures, shares=None)
+
+
+def worth_waking(op: Op, hardware: Hardware, least_tasks: int) -> int:
+    """The number of workers to use."""
+    method, reference = op.method(hardware.abilities), hardware.traits.reference
+    moved = sum(port.nbytes for port in (*op.inputs, op.output))
+    work_seconds = max(method.flops / reference.flops(method), moved / reference.link_bytes)
+    return min(hardware.workers, max(least_tasks, int(work_seconds / _LEAST_WORKER_SECONDS)))
+
+
+def forecast_rates(hardware: Hardware) -> Rates:
+    """The measured rates, for data that passes through staging."""
+    rates = hardware.rates
+    return replace(rates, link_bytes=min(rates.link_bytes, rates.staging_bytes))
+
+
+def count_tasks(seconds: float, tiles: int, workers: int, least_tasks: int) -> int:
     task_seconds = min(max(seconds / _TASKS_PER_WORKER, _TASK_SECONDS[0]), _TASK_SECONDS[1])
     wanted = min(workers * max(1, math.floor(seconds / task_seconds)), MOST_TASKS)
-    tasks = min(tiles, round_up(max(wanted, least_tasks), workers))
-    cost = through_staging if staged else estimate(cuts, method, hardware.traits, rates, workers)
-    return Plan(cuts, hardware, workers, tasks, cost.traffic_bytes, cost.seconds, cost.bottleneck)
+    return min(tiles, round_up(max(wanted, least_tasks), workers))
 
 
 def _part(total: int, number: int, parts: int) -> range:

@@ -1,17 +1,16 @@
 """The search for the tile shape and step that finish soonest in the memory allowed."""
 
-import itertools
 import math
 from collections.abc import Iterator
-from typing import TypeAlias
 
 from distgemm.errors import DoesNotFit
-from distgemm.geometry import Shape, ceil_div
+from distgemm.geometry import ceil_div
 from distgemm.ops.base import Op
 from distgemm.planning import slots, tiles
-from distgemm.planning.cost import estimate
+from distgemm.planning.cost import Cost, estimate
 from distgemm.planning.cuts import Cuts, Grid
-from distgemm.planning.hardware import Hardware
+from distgemm.planning.hardware import Hardware, Traits
+from distgemm.planning.ladder import Point, Score, climb, pieces, rung_of
 from distgemm.units import GiB, MiB, format_bytes
 
 # Every buffer has fewer than 2^31 elements, so 32-bit sizes serve however large the job is.
@@ -23,18 +22,12 @@ _SECONDS_PER_WORKSPACE_BYTE = 1e-13  # breaks ties towards less memory
 _WORTH_REFINING_SECONDS = 0.02  # about what refining takes
 _UNCUT_BYTES = 4 * MiB  # a job this small gains nothing from overlap
 
-# How finely the batch, rows, columns and sum are cut: rung r means about 2^(r/2) pieces.
-Point: TypeAlias = tuple[int, ...]
-# Smaller is better: (how far from acceptable, seconds).
-Score: TypeAlias = tuple[float, float]
-
 
 def best_cuts(op: Op, hardware: Hardware, workers: int, least_tiles: int) -> Cuts:
     """Cuts into at least `least_tiles` tiles, if the shapes allow, for `workers` workers."""
     whole = slots.streaming(tiles.cut(op, hardware.traits, (1, 1, 1, 1)), hardware)
-    small = whole.workspace_bytes - whole.library_bytes <= _UNCUT_BYTES
     if not op.output.nbytes or (
-        small and least_tiles == 1 and whole.workspace_bytes <= hardware.memory_bytes
+        is_small(whole) and least_tiles == 1 and whole.workspace_bytes <= hardware.memory_bytes
     ):
         return whole
     smallest = _smallest(op, hardware)
@@ -52,34 +45,54 @@ def _smallest(op: Op, hardware: Hardware) -> Cuts:
     for axis in (op.axes.rows[-1], op.axes.columns[-1]):
         tile[axis] = min(op.space[axis], _SMALLEST_EDGE)
     cuts = slots.streaming(Grid(op, tuple(tile), step), hardware)
+    check_smallest(cuts, hardware, "kernel, dilations or strides")
+    return cuts
+
+
+def is_small(cuts: Cuts) -> bool:
+    return cuts.workspace_bytes - cuts.library_bytes <= _UNCUT_BYTES
+
+
+def check_smallest(cuts: Cuts, hardware: Hardware, cause: str) -> None:
+    """`cause` is what makes the smallest tile of such an operation large."""
+    op = cuts.grid.op
     if _oversize(cuts):
         raise DoesNotFit(
             f"even the smallest tile of this {op.name} needs a buffer of "
             f"{format_bytes(max(cuts.footprint.buffers))}, and none may reach 2 GiB; "
-            "use a smaller kernel, dilations or strides"
+            f"use a smaller {cause}"
         )
     if cuts.workspace_bytes > hardware.memory_bytes:
         raise DoesNotFit(
             f"{op.name} needs at least {format_bytes(cuts.workspace_bytes)} of working memory per "
             f"worker, but memory_limit is {format_bytes(hardware.memory_bytes)}; raise memory_limit"
         )
-    return cuts
+
+
+def excess(cuts: Cuts, hardware: Hardware, least_tiles: int) -> float:
+    """How far the cuts are from acceptable."""
+    return (
+        max(0, cuts.workspace_bytes / hardware.memory_bytes - 1)
+        + _oversize(cuts)
+        + max(0, math.log2(least_tiles / cuts.grid.tiles))
+    )
+
+
+def regretted_seconds(cost: Cost, cuts: Cuts, traits: Traits, workers: int) -> float:
+    """The predicted time, with charges for traffic, memory and long steps."""
+    # Traffic that hides behind compute here may not on a slower link, or from a file.
+    exposure = 0.02 * cost.traffic_bytes / workers / traits.reference.link_bytes
+    seconds = cost.seconds + exposure + cuts.workspace_bytes * _SECONDS_PER_WORKSPACE_BYTE
+    return seconds * (1 + 0.1 * max(0, cost.step_seconds / _LONGEST_STEP_SECONDS - 1))
 
 
 def _oversize(cuts: Cuts) -> float:
     return sum(max(0, size / _LARGEST_BUFFER_BYTES - 1) for size in cuts.footprint.buffers)
 
 
-def _pieces(rung: int) -> int:
-    """1, 2, 3, 4, 6, 8, 12, 16 and so on."""
-    return (2 if rung % 2 else 3) << (rung - 1) // 2 if rung else 1
-
-
-def _rung(pieces: int) -> int:
-    return next(rung for rung in itertools.count() if _pieces(rung) >= pieces)
-
-
 class _Search:
+    """A point is how finely the batch, the rows, the columns and the sum are cut."""
+
     def __init__(self, op: Op, hardware: Hardware, workers: int, least_tiles: int) -> None:
         self._op, self._hardware = op, hardware
         self._workers, self._least_tiles = workers, least_tiles
@@ -87,7 +100,7 @@ class _Search:
         groups = (op.axes.batch, op.axes.rows, op.axes.columns)
         self._volumes = [math.prod(op.space[axis] for axis in group) for group in groups]
         self._volumes.append(max(1, op.depth))
-        self._tops = [_rung(volume) for volume in self._volumes]
+        self._tops = tuple(map(rung_of, self._volumes))
         self._scores: dict[Point, Score] = {}
         self.cuts: dict[Point, Cuts] = {}
 
@@ -95,7 +108,7 @@ class _Search:
         starts = sorted(set(self._squares()), key=lambda point: (self.score(point), point))
         if self.score(starts[0]) < (0, _WORTH_REFINING_SECONDS):
             return starts[0]
-        return min(map(self._climb, starts[:2]), key=self.score)
+        return min((climb(point, self._tops, self.score) for point in starts[:2]), key=self.score)
 
     def _squares(self) -> Iterator[Point]:
         """Tiles of every size, as square as the shapes allow, with the sum whole and cut."""
@@ -109,23 +122,9 @@ class _Search:
             matrices = max(1, area // max(height * width, max(height, width) * depth))
             for step in (depth, area // max(height, width)):
                 edges = (matrices, height, width, step)
-                yield tuple(map(_rung, map(ceil_div, (batch, rows, columns, depth), edges)))
+                yield tuple(map(rung_of, map(ceil_div, (batch, rows, columns, depth), edges)))
             if batch_inside:  # then tiles are contiguous only if the rows alone are cut
-                yield (0, _rung(ceil_div(rows, max(1, area // (batch * columns)))), 0, 0)
-
-    def _climb(self, point: Point) -> Point:
-        """Move along one or two dimensions at a time, for as long as that helps."""
-        while True:
-            near = (
-                tuple(
-                    min(max(r + d, 0), top) for r, d, top in zip(point, by, self._tops, strict=True)
-                )
-                for by in _MOVES
-            )
-            best = min((point, *near), key=self.score)
-            if best == point:
-                return point
-            point = best
+                yield (0, rung_of(ceil_div(rows, max(1, area // (batch * columns)))), 0, 0)
 
     def score(self, point: Point) -> Score:
         if point not in self._scores:
@@ -134,34 +133,16 @@ class _Search:
 
     def _evaluate(self, point: Point) -> Score:
         hardware = self._hardware
-        grid = tiles.cut(self._op, hardware.traits, [*map(_pieces, point)])
+        grid = tiles.cut(self._op, hardware.traits, [*map(pieces, point)])
         workers = min(self._workers, grid.tiles)
         base = slots.streaming(grid, hardware, workers)
-        excess = (
-            max(0, base.workspace_bytes / hardware.memory_bytes - 1)
-            + _oversize(base)
-            + max(0, math.log2(self._least_tiles / grid.tiles))
-        )
-        options = [base] if excess else [base, *slots.holding(base, hardware, workers)]
+        beyond = excess(base, hardware, self._least_tiles)
+        options = [base] if beyond else [base, *slots.holding(base, hardware, workers)]
         seconds, best = min((self._seconds(cuts, workers), i) for i, cuts in enumerate(options))
         self.cuts[point] = options[best]
-        return excess, seconds
+        return beyond, seconds
 
     def _seconds(self, cuts: Cuts, workers: int) -> float:
         traits = self._hardware.traits
         cost = estimate(cuts, self._method, traits, traits.reference, workers)
-        # Traffic that hides behind compute here may not on a slower link, or from a file.
-        exposure = 0.02 * cost.traffic_bytes / workers / traits.reference.link_bytes
-        seconds = cost.seconds + exposure + cuts.workspace_bytes * _SECONDS_PER_WORKSPACE_BYTE
-        return seconds * (1 + 0.1 * max(0, cost.step_seconds / _LONGEST_STEP_SECONDS - 1))
-
-
-def _moves(dimensions: int, amounts: Shape) -> list[Shape]:
-    return [
-        tuple(dict(zip(chosen, by, strict=True)).get(i, 0) for i in range(4))
-        for chosen in itertools.combinations(range(4), dimensions)
-        for by in itertools.product(amounts, repeat=dimensions)
-    ]
-
-
-_MOVES = [*_moves(1, (-2, -1, 1, 2)), *_moves(2, (-2, 2))]
+        return regretted_seconds(cost, cuts, traits, workers)

@@ -1,7 +1,7 @@
 """How a worker's memory is shared out among panels and output tiles, for a given grid."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from distgemm.geometry import ceil_div
@@ -68,10 +68,14 @@ def _stepping_together(cuts: Cuts, hardware: Hardware, share: int) -> Iterator[C
 
 
 def with_lookahead(cuts: Cuts, hardware: Hardware, workers: int) -> Cuts:
-    """Spend spare memory on more slots, so that every copying thread has work."""
     grid, share = cuts.grid, ceil_div(cuts.grid.tiles, workers)
+    useful = [_distinct_panels(grid, port, share) for port in range(len(cuts.panel_slots))]
+    return with_more_slots(cuts, hardware, [*useful, share])
+
+
+def with_more_slots(cuts: Cuts, hardware: Hardware, useful: Sequence[int]) -> Cuts:
+    """Spend spare memory on slots, up to the `useful` number, so that every copier has work."""
     sizes = [*map(cuts.slot_bytes, range(len(cuts.panel_slots))), aligned(cuts.footprint.output)]
-    useful = [*(_distinct_panels(grid, port, share) for port in range(len(sizes) - 1)), share]
     slots = [*cuts.panel_slots, cuts.output_slots]
     room = hardware.memory_bytes - cuts.workspace_bytes
     for count in range(1, _MOST_SPARE_SLOTS):

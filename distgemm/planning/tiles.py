@@ -33,7 +33,7 @@ def _edge(length: int, pieces: int, granule: int) -> int:
 def _compact(op: Op, tile: Shape, traits: Traits) -> Iterator[Shape]:
     """Tiles of no more volume that cut inner rows too, because a thin tile is mostly halo."""
     rows, left = op.axes.rows, op.inputs[0]
-    thin = [n for n, axis in enumerate(rows) if op.halos[axis] and tile[axis] < op.space[axis]]
+    thin = [n for n, axis in enumerate(rows) if axis in op.halos and tile[axis] < op.space[axis]]
     if not thin:
         return
     for stop in range(thin[0] + 2, len(rows) + 1):
@@ -43,7 +43,7 @@ def _compact(op: Op, tile: Shape, traits: Traits) -> Iterator[Shape]:
         lengths = (*op.space, op.depth)
         inner = math.prod(lengths[axis] for axis in left.axes[left.axes.index(last) + 1 :])
         by_runs = sum(traits.row_bytes) / (max(1, inner) * left.dtype.itemsize)
-        weights = [*(op.halos[axis] for axis in outer), op.halos[last] + by_runs]
+        weights = [*(op.halos.get(axis, 0) for axis in outer), op.halos.get(last, 0) + by_runs]
         shape, volume = list(tile), math.prod(tile[axis] for axis in axes)
         for done, (axis, weight) in enumerate(zip(axes, weights, strict=True)):
             rest = [other for other in weights[done:] if other]

@@ -1,15 +1,17 @@
 """Problems too small to be worth dispatching: the same kernel, on one tile, in this process."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from distgemm.backends.cpu import CpuBackend
 from distgemm.dtypes import HostArray
-from distgemm.geometry import index
+from distgemm.geometry import shape_of
 from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_kernel
 from distgemm.ops.base import Op
+from distgemm.regions import Region, copy_region
 from distgemm.units import MiB
 
 # About what one core does in the time that a job takes to reach a worker and come back.
@@ -22,24 +24,23 @@ def is_small(op: Op) -> bool:
     return size <= _MOST_BYTES and op.method(CpuBackend.abilities).flops <= _MOST_FLOPS
 
 
-def compute(op: Op, inputs: Sequence[HostArray]) -> HostArray:
+def compute(op: Op, inputs: Sequence[Any]) -> HostArray:
     out = np.empty(op.output.shape, op.output.dtype)
     if not out.size:
         return out
-    backend, step = CpuBackend(), max(1, op.depth)
-    sizes = op.footprint(backend.abilities, op.space, step)
+    backend, terms = CpuBackend(), max(1, op.depth)
+    sizes = op.footprint(backend.abilities, op.space, terms)
     scratch = [backend.allocate(size) for size in sizes.scratch]
-    setting = Setting(backend.abilities, op.space, step, backend, backend.calculator(), scratch)
+    setting = Setting(backend.abilities, op.space, terms, backend, backend.calculator(), scratch)
     kernel, tile = make_kernel(op, setting), tuple(map(range, op.space))
 
-    def panel(number: int) -> HostArray | None:
-        port = op.inputs[number]
-        part = inputs[number][index(op.region(port, tile, range(op.depth)))]
-        if not part.size:
+    def panel(number: int, region: Region | None) -> Any:
+        if region is None:
             return None
-        copy = np.array(part, port.dtype, order="C")  # a kernel may prepare a panel in place
-        prepared: HostArray = kernel.prepare(number, copy, backend.allocate(sizes.prepared[number]))
-        return prepared
+        copy = np.empty(shape_of(region), op.inputs[number].dtype)  # to be prepared in place
+        copy_region(copy, inputs[number], region)
+        return kernel.prepare(number, copy, backend.allocate(sizes.prepared[number]))
 
-    kernel.step(tile, out, list(map(panel, range(len(inputs)))), first=True, last=True)
+    for step in kernel.steps(tile, inputs):
+        kernel.step(step, out, [panel(*numbered) for numbered in enumerate(step.regions)])
     return out

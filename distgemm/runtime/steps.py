@@ -13,7 +13,9 @@ from dataclasses import dataclass
 
 from distgemm.backends.base import Array, Backend, Calculator
 from distgemm.geometry import Box, shape_of
-from distgemm.ops.base import Port, Role
+from distgemm.kernels.base import Step
+from distgemm.ops.base import Port
+from distgemm.regions import Region
 from distgemm.runtime.transfers import Channel, Transfer
 from distgemm.runtime.workspace import Assignment, Launched, OutputSlot, Panel, Workspace
 from distgemm.storage.base import Access, Store
@@ -38,7 +40,6 @@ class Stages:
 
 @dataclass(frozen=True)
 class _Tile:
-    box: Box  # of the operation's space
     region: Box  # of the output
     array: Array
     slot: OutputSlot
@@ -73,9 +74,10 @@ class Task:
         for boxes in cuts.order.groups(cuts.grid, tiles):
             assert len(boxes) <= cuts.output_slots
             group = [self._begin(box) for box in boxes]
-            for terms in cuts.grid.ranges():
-                for tile in group:
-                    self._queue_step(tile, terms)
+            routes = [self._workspace.kernel.steps(box, self._sources) for box in boxes]
+            for steps in zip(*routes, strict=True):
+                for tile, step in zip(group, steps, strict=True):
+                    self._queue_step(tile, step)
 
     def finish(self) -> None:
         """Wait until every tile has been written."""
@@ -99,18 +101,15 @@ class Task:
         region = op.region(op.output, box, range(0))
         array = self._view(outputs[0].buffer, op.output, self._assignment.sink, region)
         self._downloaded_bytes += array.nbytes
-        return _Tile(box, region, array, outputs[0])
+        return _Tile(region, array, outputs[0])
 
-    def _queue_step(self, tile: _Tile, terms: range) -> None:
+    def _queue_step(self, tile: _Tile, work: Step) -> None:
         self._workspace.check()
-        op, before = self._op, self._uploaded_bytes
-        first, last = terms.start == 0, terms.stop == op.depth
-        regions = (op.region(port, tile.box, terms) for port in op.inputs)
+        before = self._uploaded_bytes
         panels = [
-            self._fetch(number, box) if all(box) and (last or port.role is not Role.TILE) else None
-            for number, (port, box) in enumerate(zip(op.inputs, regions, strict=True))
+            None if box is None else self._fetch(i, box) for i, box in enumerate(work.regions)
         ]
-        step = self._stages.compute.submit(self._launch, tile, panels, first, last)
+        step = self._stages.compute.submit(self._launch, tile, work, panels)
         self._steps.append(step)
         for panel in filter(None, panels):
             panel.last_use = step
@@ -128,7 +127,7 @@ class Task:
         self.kernel_seconds += step.end.seconds_since(step.start)
         self._steps.popleft()
 
-    def _fetch(self, number: int, box: Box) -> Panel:
+    def _fetch(self, number: int, box: Region) -> Panel:
         panels = self._workspace.panels[number]
         if box in panels:
             panels.move_to_end(box)
@@ -149,24 +148,22 @@ class Task:
                 self._opening.pop().join()
         return panel
 
-    def _launch(
-        self, tile: _Tile, panels: Sequence[Panel | None], first: bool, last: bool
-    ) -> Launched:
+    def _launch(self, tile: _Tile, step: Step, panels: Sequence[Panel | None]) -> Launched:
         workspace, stream = self._workspace, self._stages.calculator.stream
         try:
             workspace.check()
             fresh = {i: p for i, p in enumerate(panels) if p is not None and p.prepared is None}
             awaited = [panel.upload for panel in fresh.values()]
-            for transfer in [*awaited, tile.slot.download] if first else awaited:
+            for transfer in [*awaited, tile.slot.download] if step.first else awaited:
                 if mark := transfer.join():
                     stream.after(mark)
-            start = stream.mark()
+            start = self._stages.calculator.start()
             for number, panel in fresh.items():
                 panel.prepared = workspace.kernel.prepare(number, panel.array, panel.spare)
             prepared = [panel and panel.prepared for panel in panels]
-            workspace.kernel.step(tile.box, tile.array, prepared, first, last)
+            workspace.kernel.step(step, tile.array, prepared)
             end = stream.mark()
-            if not last:
+            if not step.last:
                 return Launched(start, end, Transfer())
             tile.slot.download = self._stages.downloads.start(
                 self._sink, tile.region, tile.array, end, workspace.stop
@@ -176,7 +173,7 @@ class Task:
             workspace.fail(error)  # before the next step can build on this one
             raise
 
-    def _view(self, buffer: Array, port: Port, store: Store, box: Box) -> Array:
+    def _view(self, buffer: Array, port: Port, store: Store, box: Region) -> Array:
         shape = shape_of(box)
         strides = port.strides(shape, store.transposed)
         return self._stages.backend.view(buffer, shape, port.dtype, strides)

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from distgemm.backends.base import Array, Backend, Mark
 from distgemm.errors import JobCancelled
-from distgemm.geometry import Box, index, is_transposed, layout, shifted, split
+from distgemm.geometry import Box, index, is_transposed, layout, split
+from distgemm.regions import Region, resolved, shifted
 from distgemm.storage.base import Access
 from distgemm.storage.segments import Segment
 from distgemm.units import KiB, MiB
@@ -74,10 +75,16 @@ class Channel:
             self._idle.append(buffer)
 
     def start(
-        self, access: Access, box: Box, array: Array, after: Mark | None, stop: threading.Event
+        self,
+        access: Access,
+        region: Region,
+        array: Array,
+        after: Mark | None,
+        stop: threading.Event,
     ) -> Transfer:
-        """Copy between `box` of an operand and `array`, once the device has reached `after`."""
-        window = access.window(box)
+        """Copy between a region of an operand and `array`, once the device has reached `after`."""
+        box, picking = resolved(region)
+        window = None if picking else access.window(box)
         if window is not None and self._backend.copies_directly(window, array):
             if after is not None:
                 self._direct.after(after)
@@ -95,11 +102,11 @@ class Channel:
             try:
                 staged = buffer.array(chunk.shape, chunk.dtype, strides=strides)
                 if self._upload:
-                    access.read(shifted(part, box), staged)
+                    access.read(shifted(part, region), staged)
                     self._copy(chunk, staged, after)
                 else:
                     self._copy(staged, chunk, after)
-                    access.write(shifted(part, box), staged)
+                    access.write(resolved(shifted(part, box))[0], staged)
             finally:
                 self._idle.append(buffer)
 

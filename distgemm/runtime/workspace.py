@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from distgemm.backends.base import Array, Backend, Calculator, Mark
-from distgemm.geometry import Box
 from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_kernel
 from distgemm.planning.cuts import Cuts, aligned
+from distgemm.regions import Region
 from distgemm.runtime.transfers import Transfer
 from distgemm.storage.base import Store
 
@@ -68,8 +68,8 @@ class Workspace:
 
         sizes = cuts.footprint
         self.library = take(cuts.library_bytes)
-        # By input, the panels by box, least recently used first. Empty slots go by a number.
-        self.panels: list[OrderedDict[Box | int, Panel]] = [
+        # By input, the panels by region, least recently used first. Empty slots go by a number.
+        self.panels: list[OrderedDict[Region | int, Panel]] = [
             OrderedDict((number, Panel(take(raw), take(spare))) for number in range(slots))
             for slots, raw, spare in zip(
                 cuts.panel_slots, sizes.panels, sizes.prepared, strict=True

@@ -14,14 +14,14 @@ from distgemm.units import MiB, format_bytes
 _SMALLEST_SHARED_BYTES = MiB
 
 
-def check_fits(name: str, spec: Spec) -> None:
+def check_fits(name: str, spec: Spec, advice: str = "use a .npy file instead") -> None:
     if spec.nbytes <= _unused_bytes():
         return
     available = psutil.virtual_memory().available + psutil.swap_memory().free
     if spec.nbytes > available:
         raise DoesNotFit(
             f"{name}, {spec}, needs {format_bytes(spec.nbytes)} of this host's memory, but "
-            f"{format_bytes(available)} is available; use a .npy file instead"
+            f"{format_bytes(available)} is available; {advice}"
         )
 
 

@@ -4,19 +4,20 @@ from typing import Protocol
 
 from distgemm.dtypes import HostArray
 from distgemm.geometry import Box
+from distgemm.regions import Region
 from distgemm.storage.borrower import Borrower
 
 
 class Access(Protocol):
     """An open operand. Several threads may use it at once.
 
-    `read` and `write` take a view of a staging buffer, which is a `Segment`.
+    `read` and `write` are fastest with a view of a staging buffer, which is a `Segment`.
     """
 
     def window(self, box: Box) -> HostArray | None:
         """`box` in place, if it lies in memory that the device can copy by itself."""
 
-    def read(self, box: Box, target: HostArray) -> None: ...
+    def read(self, region: Region, target: HostArray) -> None: ...
 
     def write(self, box: Box, source: HostArray) -> None: ...
 

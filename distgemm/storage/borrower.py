@@ -9,10 +9,13 @@ from typing import Any, TypeAlias
 
 from distgemm.dtypes import HostArray
 from distgemm.errors import JobFailed
-from distgemm.geometry import Box
+from distgemm.geometry import Box, index, shape_of, split
+from distgemm.regions import Region, resolved, shifted
 from distgemm.storage import wire
 from distgemm.storage.segments import Segment, owner_of
+from distgemm.units import MiB
 
+_OWN_BUFFER_BYTES = MiB
 # Page-locks memory, and returns how to undo that, or None if it was refused.
 Lock: TypeAlias = Callable[[HostArray], Callable[[], None] | None]
 
@@ -33,6 +36,8 @@ class Borrower:
         self._address, self._lock = address, lock
         self._connections: dict[str, socket.socket] = {}  # by staging buffer
         self._mapped: dict[str, Mapped] = {}  # by the client's token
+        self._own_buffer: Segment | None = None
+        self._own_buffer_turn = threading.Lock()
         self._lifeline: socket.socket | None = None
         self._watched: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -53,15 +58,24 @@ class Borrower:
             with contextlib.suppress(OSError):
                 wire.send(self._lifeline, ["tell", topic, *message])
 
-    def copy(self, verb: str, loan: int, box: Box, staged: HostArray) -> None:
-        """Have the client "read" `box` into `staged`, or "write" it from there."""
-        buffer = owner_of(staged)
-        assert isinstance(buffer, Segment)
-        descriptor = None
-        if buffer.token not in self._connections:
-            self._connections[buffer.token], descriptor = self._connect(), buffer.descriptor
-        message = [verb, loan, [(r.start, r.stop) for r in box], staged.strides]
-        _ask(self._connections[buffer.token], message, descriptor)
+    def read(self, loan: int, region: Region, target: HostArray) -> None:
+        """Have the client copy a region of its array into `target`."""
+        if not isinstance(owner_of(target), Segment):
+            self._read_unstaged(loan, region, target)
+            return
+        _, picking = resolved(region)
+        if picking is None:
+            self._copy("read", loan, region, target)
+            return
+        whole = tuple(map(range, target.shape))
+        for start in range(0, len(picking.places), wire.MOST_PLACES):
+            cut = whole[picking.axis][start : start + wire.MOST_PLACES]
+            part = (*whole[: picking.axis], cut, *whole[picking.axis + 1 :])
+            self._copy("read", loan, shifted(part, region), target[index(part)])
+
+    def write(self, loan: int, box: Box, staged: HostArray) -> None:
+        """Have the client copy `staged`, a view of a staging buffer, into its array."""
+        self._copy("write", loan, box, staged)
 
     def map(self, token: str, loan: int) -> Mapped:
         """Locking is slow, so a mapping is kept until the client drops the segment."""
@@ -78,6 +92,23 @@ class Borrower:
     def close(self) -> None:
         for connection in (*self._connections.values(), *self._watched):
             wire.hang_up(connection)
+
+    def _copy(self, verb: str, loan: int, region: Region, staged: HostArray) -> None:
+        buffer = owner_of(staged)
+        assert isinstance(buffer, Segment)
+        descriptor = None
+        if buffer.token not in self._connections:
+            self._connections[buffer.token], descriptor = self._connect(), buffer.descriptor
+        message = [verb, loan, wire.pack_region(region), buffer.offset_of(staged), staged.strides]
+        _ask(self._connections[buffer.token], message, descriptor)
+
+    def _read_unstaged(self, loan: int, region: Region, target: HostArray) -> None:
+        with self._own_buffer_turn:
+            self._own_buffer = self._own_buffer or Segment.create(_OWN_BUFFER_BYTES)
+            for part in split(target.shape, _OWN_BUFFER_BYTES // target.itemsize):
+                staged = self._own_buffer.array(shape_of(part), target.dtype)
+                self.read(loan, shifted(part, region), staged)
+                target[index(part)] = staged
 
     def _connect(self) -> socket.socket:
         connection = wire.new_socket()

@@ -5,6 +5,7 @@ memory, and a full disk or a shortened file would kill it instead of raising an 
 """
 
 import ctypes
+import itertools
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -15,13 +16,15 @@ import numpy as np
 from distgemm import dtypes
 from distgemm.dtypes import DType, HostArray
 from distgemm.errors import JobFailed
-from distgemm.geometry import Box, Shape, coalesce, is_transposed, span_bytes
+from distgemm.geometry import Box, Shape, coalesce, is_transposed, shape_of, span_bytes
+from distgemm.regions import Picking, Region, resolved
 from distgemm.storage.borrower import Borrower
 from distgemm.units import KiB
 
 # Reading through a gap this short costs less than another system call.
 _LONGEST_GAP_BYTES = 16 * KiB
 _SIEVE_BYTES = 512 * KiB
+_STRETCH_BYTES = 2048 * KiB
 
 _libc = ctypes.CDLL(None)
 _SYNC_FILE_RANGE_WRITE = 2
@@ -64,7 +67,11 @@ class FileAccess:
     def window(self, box: Box) -> None:
         return None
 
-    def read(self, box: Box, target: HostArray) -> None:
+    def read(self, region: Region, target: HostArray) -> None:
+        box, picking = resolved(region)
+        if picking is not None:
+            self._pick(picking, target)
+            return
         start, strides, target = self._locate(box, target)
         direct = target.flags.c_contiguous and target.dtype == self._store.dtype
         packed = target if direct else np.empty(target.shape, self._store.dtype)
@@ -99,6 +106,21 @@ class FileAccess:
                 _start_writeback(self._descriptor)
         finally:
             os.close(self._descriptor)
+
+    def _pick(self, picking: Picking, target: HostArray) -> None:
+        """Read each stretch of places that lie close together, and keep those that are wanted."""
+        axis, order = picking.axis, np.argsort(picking.places, kind="stable")
+        places, by_place = picking.places[order].astype(np.int64), target.swapaxes(0, axis)
+        near = 1 + _LONGEST_GAP_BYTES // max(1, self._store.strides[axis])
+        longest = max(1, _STRETCH_BYTES * len(places) // target.nbytes)
+        apart = (np.diff(places) > near) | (np.diff(places // longest) > 0)
+        bounds = [0, *(np.flatnonzero(apart) + 1).tolist(), len(places)]
+        for start, stop in itertools.pairwise(bounds):
+            box = picking.between(int(places[start]), int(places[stop - 1]) + 1)
+            stretch = np.empty(shape_of(box), target.dtype)
+            self.read(box, stretch)
+            wanted = places[start:stop] - places[start]
+            by_place[order[start:stop]] = stretch.swapaxes(0, axis)[wanted]
 
     def _unchanged(self) -> bool:
         store, status = self._store, os.fstat(self._descriptor)

@@ -17,7 +17,8 @@ from typing import Any
 
 from distgemm import dtypes
 from distgemm.dtypes import HostArray
-from distgemm.geometry import index
+from distgemm.geometry import index, shape_of
+from distgemm.regions import copy_region, resolved
 from distgemm.storage import wire
 from distgemm.storage.segments import Segment, owner_of
 
@@ -115,18 +116,17 @@ class Lender:
             wire.send(connection, [None], segment.descriptor)
 
     def _copy(
-        self, staging: Segment | None, verb: str, number: int, box: Any, strides: Any
+        self, staging: Segment | None, verb: str, number: int, cuts: Any, offset: int, strides: Any
     ) -> None:
         if staging is None:
             raise OSError("the staging buffer did not arrive; raise the limit on open files")
         with self._borrowed(number) as (array, writable):
-            part = array[index(tuple(range(*bounds) for bounds in box))]
-            native = dtypes.supported("the array", part.dtype)
-            buffer = staging.array(part.shape, native, strides=tuple(strides))
+            region, native = wire.unpack_region(cuts), dtypes.supported("the array", array.dtype)
+            buffer = staging.array(shape_of(region), native, offset, tuple(strides))
             if verb == "read":
-                dtypes.copy_elements(buffer, part)
+                copy_region(buffer, array, region)
             elif writable:
-                dtypes.copy_elements(part, buffer)
+                dtypes.copy_elements(array[index(resolved(region)[0])], buffer)
             else:
                 raise PermissionError("an input cannot be written")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from distgemm import dtypes
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Box, Shape, index, is_transposed
+from distgemm.regions import Region, copy_region
 from distgemm.storage.base import Store
 from distgemm.storage.borrower import Borrower, Mapped
 from distgemm.storage.lender import Lender
@@ -42,11 +43,11 @@ class _LentAccess:
     def window(self, box: Box) -> None:
         return None
 
-    def read(self, box: Box, target: HostArray) -> None:
-        self.borrower.copy("read", self.loan, box, target)
+    def read(self, region: Region, target: HostArray) -> None:
+        self.borrower.read(self.loan, region, target)
 
     def write(self, box: Box, source: HostArray) -> None:
-        self.borrower.copy("write", self.loan, box, source)
+        self.borrower.write(self.loan, box, source)
 
     def close(self) -> None:
         pass
@@ -72,8 +73,8 @@ class _SharedAccess:
     def window(self, box: Box) -> HostArray | None:
         return self.array[index(box)] if self.mapped.locked else None
 
-    def read(self, box: Box, target: HostArray) -> None:
-        dtypes.copy_elements(target, self.array[index(box)])
+    def read(self, region: Region, target: HostArray) -> None:
+        copy_region(target, self.array, region)
 
     def write(self, box: Box, source: HostArray) -> None:
         dtypes.copy_elements(self.array[index(box)], source)

@@ -33,7 +33,7 @@ class Operand(Protocol):
     def offer(self, lender: Lender) -> contextlib.AbstractContextManager[Store]:
         """Let workers read it until the block ends."""
 
-    def load(self) -> HostArray:
+    def load(self) -> Any:
         """All of it, in this process."""
 
     def overlaps(self, other: "ArrayOperand") -> bool:
@@ -74,7 +74,7 @@ class ArrayOperand:
         self.array = np.asarray(value).view(dtypes.as_stored(value.dtype))
         self._mapping = memmaps.find_mapping(self.array)
         self.file = memmaps.as_file(self.array, self._mapping) if self._mapping else None
-        self.needs_client = self.file is None
+        self.needs_client = self.file is None and self.array.size > 0
         self.staged = not isinstance(owner_of(self.array), Segment)
 
     @contextlib.contextmanager

@@ -3,9 +3,6 @@
 import contextlib
 import os
 import re
-import secrets
-import shutil
-import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -14,14 +11,14 @@ import numpy as np
 
 from distgemm import dtypes
 from distgemm.dtypes import HostArray, Spec
-from distgemm.errors import DoesNotFit, InvalidInput, JobFailed
+from distgemm.errors import InvalidInput, JobFailed
 from distgemm.geometry import index, layout, overlaps_itself, shape_of, split
-from distgemm.storage import allocation, memory, npy
+from distgemm.storage import allocation, memory, npy, replacing
 from distgemm.storage.base import Store
 from distgemm.storage.files import FileStore
 from distgemm.storage.lender import Lender
 from distgemm.storage.operands import ArrayOperand, Operand, as_path
-from distgemm.units import MiB, format_bytes
+from distgemm.units import MiB
 
 # These name other formats, so .npy data under them would mislead whoever opens the file.
 _OTHER_FORMATS = re.compile(r"\.(zarr/*|npz|(h5|hdf5|safetensors)(:.*)?)\Z", re.IGNORECASE)
@@ -142,80 +139,49 @@ class NpyFile:
         given = as_path("out", out)
         if _OTHER_FORMATS.search(given):
             raise InvalidInput(f"out: {given} names a format that distgemm cannot write; use .npy")
-        if given.endswith("/") or (os.path.exists(given) and not os.path.isfile(given)):
-            raise InvalidInput(f"out: {given} is not a regular file; give the name of a .npy file")
-        self._path = check_writable("out", given)
+        self._path = replacing.check_file("out", given)
         _check_space(os.path.dirname(self._path), spec)
 
     def open(self, lender: Lender) -> contextlib.AbstractContextManager[Store]:
-        return self._replacing()
+        return _partial_file(self._path, self._spec, keep=True)
 
     def save(self, values: HostArray) -> None:
-        with self._replacing() as partial, contextlib.closing(partial.open()) as access:
+        with (
+            _partial_file(self._path, self._spec, keep=True) as partial,
+            contextlib.closing(partial.open()) as access,
+        ):
             if values.size:
                 access.write(tuple(map(range, values.shape)), values)
 
-    @contextlib.contextmanager
-    def _replacing(self) -> Iterator[FileStore]:
-        with _partial_file(self._path, self._spec) as partial:
-            yield partial
-            try:
-                with open(partial.path, "rb") as file:
-                    os.fsync(file.fileno())  # or a crash could leave holes under the final name
-                os.replace(partial.path, self._path)
-            except OSError as error:
-                raise JobFailed(f"out: {self._path} cannot be written: {error.strerror}") from None
-
-
-def check_writable(name: str, given: str) -> str:
-    """The real path of a file that is to be made or replaced."""
-    path = os.path.realpath(given)
-    directory = os.path.dirname(path)
-    if not os.path.isdir(directory):
-        raise InvalidInput(f"{name}: the directory of {given} does not exist; create it first")
-    if not os.access(directory, os.W_OK) or (os.path.exists(path) and not os.access(path, os.W_OK)):
-        raise InvalidInput(f"{name}: there is no permission to write {given}; choose another path")
-    if len(os.fsencode(os.path.basename(path))) > os.pathconf(directory, "PC_NAME_MAX"):
-        raise InvalidInput(f"{name}: the name of {given} is too long; choose a shorter one")
-    return path
-
 
 def _check_space(directory: str, spec: Spec) -> None:
-    usage = shutil.disk_usage(directory)
-    if usage.total and spec.nbytes > usage.free:  # some file systems report no size at all
-        raise DoesNotFit(
-            f"out, {spec}, needs {format_bytes(spec.nbytes)} in {directory}, but "
-            f"{format_bytes(usage.free)} is free; make room or choose another path"
-        )
+    replacing.check_space(directory, f"out, {spec},", spec.nbytes)
 
 
 @contextlib.contextmanager
-def _partial_file(path: str, spec: Spec) -> Iterator[FileStore]:
-    """A .npy file of full size beside `path`. It is removed unless the block renames it."""
-    directory, name = os.path.split(path)
-    partial = os.path.join(directory, f".{name[:48]}.{secrets.token_hex(6)}.partial")
+def _partial_file(path: str, spec: Spec, keep: bool = False) -> Iterator[FileStore]:
+    """A .npy file of full size beside `path`, which it replaces in the end if `keep`."""
     header = npy.header(spec)
-    try:
+    with contextlib.ExitStack() as cleanup:
         try:
-            with open(partial, "xb") as file:
-                with contextlib.suppress(FileNotFoundError):  # as private as what it replaces
-                    os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode) | 0o600)
+            partial = cleanup.enter_context(replacing.partial_file(path))
+            with open(partial, "r+b") as file:  # closed before workers on other hosts write
                 file.write(header)
                 file.truncate(len(header) + spec.nbytes)
                 status = os.fstat(file.fileno())
         except OSError as error:
-            raise JobFailed(f"out: {partial} cannot be created: {error.strerror}") from None
-        strides = layout(spec.shape, spec.dtype.itemsize)
-        yield FileStore(
-            partial,
-            spec.shape,
-            spec.dtype,
+            raise JobFailed(
+                f"out: a file beside {path} cannot be created: {error.strerror}"
+            ) from None
+        place = (
             len(header),
-            strides,
+            layout(spec.shape, spec.dtype.itemsize),
             status.st_ino,
             status.st_size,
-            writable=True,
         )
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
+        yield FileStore(partial, spec.shape, spec.dtype, *place, writable=True)
+        try:
+            if keep:
+                replacing.put_in_place(partial, path)
+        except OSError as error:
+            raise JobFailed(f"out: {path} cannot be written: {error.strerror}") from None

@@ -16,6 +16,7 @@ from distgemm.geometry import Shape
 class Segment(mmap.mmap):
     descriptor: int
     token: str
+    address: int
 
     @classmethod
     def create(cls, size: int) -> Self:
@@ -32,6 +33,7 @@ class Segment(mmap.mmap):
             os.close(descriptor)
             raise
         segment.descriptor, segment.token = descriptor, secrets.token_hex(8)
+        segment.address = segment.as_bytes().ctypes.data
         weakref.finalize(segment, os.close, descriptor)
         with contextlib.suppress(OSError):  # the kernel may lack huge pages
             segment.madvise(mmap.MADV_HUGEPAGE)
@@ -46,7 +48,7 @@ class Segment(mmap.mmap):
         return self.array((len(self),), np.dtype(np.uint8))
 
     def offset_of(self, array: HostArray) -> int:
-        return int(array.ctypes.data - self.as_bytes().ctypes.data)
+        return int(array.ctypes.data - self.address)
 
 
 def owner_of(array: HostArray) -> object:

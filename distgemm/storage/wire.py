@@ -11,8 +11,12 @@ import struct
 from typing import Any
 
 import msgpack
+import numpy as np
 
-_LONGEST_MESSAGE_BYTES = 1 << 14
+from distgemm.regions import Places, Region
+
+_LONGEST_MESSAGE_BYTES = 1 << 16
+MOST_PLACES = 8000  # of a region in one message
 
 
 def new_socket() -> socket.socket:
@@ -38,6 +42,20 @@ def receive(connection: socket.socket) -> tuple[list[Any], int | None]:
     if not data:
         raise ConnectionError("the other end has closed the connection")
     return msgpack.unpackb(data), descriptors[0] if descriptors else None
+
+
+def pack_region(region: Region) -> list[Any]:
+    return [
+        (cut.start, cut.stop) if isinstance(cut, range) else cut.values.astype(np.int64).tobytes()
+        for cut in region
+    ]
+
+
+def unpack_region(cuts: list[Any]) -> Region:
+    return tuple(
+        Places(np.frombuffer(cut, np.int64)) if isinstance(cut, bytes) else range(*cut)
+        for cut in cuts
+    )
 
 
 def hang_up(connection: socket.socket) -> None:

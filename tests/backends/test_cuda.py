@@ -18,6 +18,11 @@ from distgemm.runtime import gpus
 from tests.support import WORKERS, assert_close, assert_product, error, random, run_with_cuts, wide
 
 VARIANTS = {
+    "blocks.cu": [
+        "BLOCK=48 FACTOR=F16 OUT_TYPE=F16 TM=16 TN=256 TK=16 WM=1 WN=4 STAGES=4",
+        "BLOCK=128 FACTOR=BF16 OUT_TYPE=F32 TM=128 TN=64 TK=32 WM=4 WN=1 STAGES=4",
+    ],
+    "segments.cu": ["WORD=1 RUN=4", "WORD=16 RUN=1"],
     "elementwise.cu": [""],
     "expand.cu": ["WORD=1 PACK=4 RUN=4", "WORD=8 PACK=2 RUN=1", "WORD=16 PACK=1 RUN=4"],
     "gather.cu": [
@@ -35,8 +40,9 @@ def test_kernels_compile(tmp_path, architecture):
     sources = [p for p in resources.files("distgemm.backends.cuda").iterdir() if p.suffix == ".cu"]
     assert {source.name for source in sources} == set(VARIANTS)
     for source in sources:
+        target = max(architecture, "sm_80") if source.name == "blocks.cu" else architecture
         for variant in VARIANTS[source.name]:
-            flags = ["-std=c++17", f"-arch={architecture}", "-cubin", "-Werror=all-warnings"]
+            flags = ["-std=c++17", f"-arch={target}", "-cubin", "-Werror=all-warnings"]
             flags += [f"-D{macro}" for macro in variant.split()]
             subprocess.run(["nvcc", *flags, "-o", tmp_path / "kernel.cubin", source], check=True)
 

@@ -10,15 +10,23 @@ import pytest
 
 from distgemm import dtypes
 from distgemm.backends.cpu import CpuBackend, CpuCalculator
+from distgemm.geometry import shape_of
 from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_kernel
 from distgemm.ops.base import Abilities
+from distgemm.ops.sparse_scheme import Stepping
+from distgemm.regions import copy_region
 from distgemm.request import make_request
 from tests.conv.reference import random_problem
 from tests.places import assert_each_close
+from tests.sparse import reference as sparse
 from tests.support import assert_close, random, wide
 
-TENSOR_CORES = Abilities(frozenset([dtypes.INT8, *dtypes.HALVES]), accumulates=True)
+TENSOR_CORES = Abilities(
+    frozenset([dtypes.INT8, *dtypes.HALVES]),
+    accumulates=True,
+    block_factors=frozenset(dtypes.HALVES),
+)
 
 
 class AddingCalculator(CpuCalculator):
@@ -30,28 +38,42 @@ class AddingCalculator(CpuCalculator):
             )
         out[...] = wide(a) @ wide(b) + (wide(out) if add else 0)
 
+    def multiply_blocks(self, out, blocks, b, segments, columns, add):
+        assert all(x.flags.c_contiguous for x in (out, blocks, b))
+        assert out.shape[1] == b.shape[1] and not b.shape[1] % 8
+        edge = blocks.shape[-1]
+        for row, start, length in segments:
+            target, cut = out[row * edge : (row + 1) * edge], slice(start, start + length)
+            rows = wide(b).reshape(-1, edge, b.shape[1])[columns[cut]]
+            sums = np.einsum("sij,sjn->in", wide(blocks[cut]), rows, optimize=True)
+            target[...] = sums[: len(target)] + (wide(target) if add else 0)
+
 
 def compute(name, operands, step, abilities=TENSOR_CORES, **options):
-    op, backend = make_request(name, operands, options).op, CpuBackend()
+    request, backend = make_request(name, operands, options), CpuBackend()
+    op, sources = request.op, [operand.load() for operand in request.inputs()]
 
     def poisoned(size):
         return np.full(size, 0xFF, np.uint8)
 
-    operands = [x for x in operands if x is not None]
+    if name == "spmm":
+        fused = op.scheme(abilities, op.space, step).can_fuse and step % 4 > 0
+        op = replace(op, stepping=Stepping(2 * step, 1, fused))
     step = step if op.permitted(op.space, step) == op.space else op.depth
     sizes = op.footprint(abilities, op.space, step)
     scratch = list(map(poisoned, sizes.scratch))
     setting = Setting(abilities, op.space, step, backend, AddingCalculator(), scratch)
     kernel, tile = make_kernel(op, setting), tuple(map(range, op.space))
     out = np.empty(op.output.shape, op.output.dtype)
-    for start in range(0, op.depth, step):
-        terms = range(start, min(start + step, op.depth))
-        boxes = (op.region(port, tile, terms) for port in op.inputs)
-        panels = [
-            kernel.prepare(i, np.array(x[np.ix_(*box)]), poisoned(sizes.prepared[i]))
-            for i, (x, box) in enumerate(zip(operands, boxes, strict=True))
-        ]
-        kernel.step(tile, out, panels, start == 0, terms.stop == op.depth)
+
+    def panel(number, region):
+        copy = np.empty(shape_of(region), op.inputs[number].dtype)
+        copy_region(copy, sources[number], region)
+        return kernel.prepare(number, copy, poisoned(sizes.prepared[number]))
+
+    for work in kernel.steps(tile, sources):
+        regions = enumerate(work.regions)
+        kernel.step(work, out, [None if box is None else panel(i, box) for i, box in regions])
     return out
 
 
@@ -81,4 +103,14 @@ def test_convolutions(rng, op):
         problem = random_problem(rng, op)
         abilities = replace(TENSOR_CORES, piece_bytes=int(2 ** rng.uniform(0, 22)))
         got = compute(op, problem.operands, int(rng.integers(1, 30)), abilities, **problem.options)
+        assert_each_close(got, problem.exact, problem.size)
+
+
+@pytest.mark.parametrize("tensor_cores", [False, True])
+def test_sparse_products(rng, tensor_cores):
+    for _ in range(200):
+        problem = sparse.random_problem(rng, tensor_cores)
+        abilities = replace(TENSOR_CORES, piece_bytes=int(2 ** rng.uniform(0, 22)))
+        step = int(rng.integers(1, 30))
+        got = compute("spmm", problem.operands, step, abilities, **problem.options)
         assert_each_close(got, problem.exact, problem.size)

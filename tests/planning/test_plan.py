@@ -20,7 +20,13 @@ GiB = 2**30
 
 def hardware(backend="cuda", workers=1, memory=60 * GiB):
     factors = frozenset([dtypes.INT8, *dtypes.HALVES])
-    tensor_cores = Abilities(factors, accumulates=True, correlates=True, piece_bytes=GiB // 2)
+    tensor_cores = Abilities(
+        factors,
+        accumulates=True,
+        correlates=True,
+        piece_bytes=GiB // 2,
+        block_factors=frozenset(dtypes.HALVES),
+    )
     abilities = tensor_cores if backend == "cuda" else Abilities()
     return Hardware(backend, "test", workers, memory, abilities, TRAITS[backend].reference)
 

@@ -23,13 +23,13 @@ def test_nothing_is_written_after_a_loan_or_to_an_input(ends):
     array, staged = np.zeros(4), Segment.create(4096).array((2,), np.dtype("f8"))
     staged[...] = 7
     with lender.lend(array, writable=True) as loan:
-        borrower.copy("write", loan, (range(1, 3),), staged)
+        borrower.write(loan, (range(1, 3),), staged)
     with pytest.raises(JobFailed, match="the job is over"):
-        borrower.copy("write", loan, (range(2, 4),), staged)
+        borrower.write(loan, (range(2, 4),), staged)
     with lender.lend(array, writable=False) as loan:
         with pytest.raises(JobFailed, match="an input cannot be written"):
-            borrower.copy("write", loan, (range(2, 4),), staged)
-        borrower.copy("read", loan, (range(2, 4),), staged)
+            borrower.write(loan, (range(2, 4),), staged)
+        borrower.read(loan, (range(2, 4),), staged)
     assert array.tolist() == [0, 7, 7, 0]
     assert staged.tolist() == [7, 0]
 

@@ -31,6 +31,7 @@ class CudaBackend:
             precisions=frozenset(["3m", "tf32"] if tf32 else ["3m"]),
             accumulates=True,
             correlates=True,
+            block_factors=frozenset(dtypes.HALVES if ampere else []),
             piece_bytes=512 * MiB,
         )
 

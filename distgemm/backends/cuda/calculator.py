@@ -7,10 +7,10 @@ from typing import Any
 
 from distgemm import dtypes
 from distgemm.backends.base import Array
-from distgemm.backends.cuda import launch
+from distgemm.backends.cuda import launch, sparse
 from distgemm.backends.cuda import windows as window_kernels
 from distgemm.backends.cuda.cublas import Cublas
-from distgemm.backends.cuda.streams import TwinStream
+from distgemm.backends.cuda.streams import CudaMark, TwinStream
 from distgemm.geometry import Shape, coalesce, round_up
 from distgemm.ops.arithmetic import Limb
 from distgemm.ops.windows import Window
@@ -28,9 +28,12 @@ _LEAST_HALVED_ROWS, _LEAST_HALVED_ELEMENTS, _BLOCK_ROWS = 2048, 1 << 23, 256
 class CudaCalculator:
     def __init__(self) -> None:
         self.stream = TwinStream()
-        self._handles = [Cublas(half.raw.ptr) for half in self.stream.halves]
+        self._handles = [Cublas(half.raw.ptr, self.stream.begin) for half in self.stream.halves]
         self._float = launch.kernel("elementwise.cu", "combine_float")
         self._integer = launch.kernel("elementwise.cu", "combine_integer")
+
+    def start(self) -> CudaMark:
+        return self.stream.start()
 
     def set_workspace(self, buffer: Array) -> None:
         size = buffer.size // 2
@@ -74,10 +77,10 @@ class CudaCalculator:
         self.combine(out, None, value)
 
     def expand(self, out: Array, x: Array, windows: Sequence[Window], padding: Array) -> None:
-        window_kernels.expand(self.stream.whole(), out, x, windows, padding)
+        window_kernels.expand(self.stream, out, x, windows, padding)
 
     def fold(self, out: Array, x: Array, windows: Sequence[Window], plus: Array) -> None:
-        window_kernels.fold(self.stream.whole(), out, x, windows, plus)
+        window_kernels.fold(self.stream, out, x, windows, plus)
 
     def correlate(
         self,
@@ -90,8 +93,18 @@ class CudaCalculator:
         plus: Array,
         zero_point: Array,
     ) -> None:
-        stream = self.stream.whole()
-        window_kernels.correlate(stream, out, x, w, windows, transposed, plus, zero_point)
+        window_kernels.correlate(self.stream, out, x, w, windows, transposed, plus, zero_point)
+
+    def take(self, out: Array, x: Array, segments: Array, columns: Array) -> None:
+        sparse.take(self.stream, out, x, segments, columns)
+
+    def add_rows(self, out: Array, x: Array, segments: Array) -> None:
+        sparse.add_rows(self.stream, out, x, segments)
+
+    def multiply_blocks(
+        self, out: Array, blocks: Array, b: Array, segments: Array, columns: Array, add: bool
+    ) -> None:
+        sparse.multiply_blocks(self.stream, out, blocks, b, segments, columns, add)
 
     def close(self) -> None:
         for handle in self._handles:
@@ -108,7 +121,7 @@ class CudaCalculator:
         walk = _walk(out.shape, *(launch.spread_strides(x, out.ndim) for x in arrays))
         operands = _OPERANDS.pack(*map(launch.address, arrays), *map(launch.type_of, arrays))
         arguments = scalars + operands + walk.packed
-        self.stream.whole().launch(kernel.ptr, walk.blocks, launch.THREADS, arguments)
+        self.stream.launch(kernel.ptr, walk.blocks, launch.THREADS, arguments)
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,7 @@
 """Strided arrays turned into cuBLAS calls."""
 
+from collections.abc import Callable
+
 import numpy as np
 from nvmath.bindings import cublas
 
@@ -29,7 +31,8 @@ _SCALARS = {dtype: np.array([0, 1], dtype) for dtype in (*_TYPED, dtypes.INT32)}
 class Cublas:
     """One handle, tied to one stream. Not for use by several threads."""
 
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int, before_call: Callable[[], None] = lambda: None) -> None:
+        self._before_call = before_call
         self._handle = cublas.create()
         cublas.set_stream(self._handle, stream)
         # Otherwise a split sum may be added up in the output's type, and overflow float16.
@@ -58,6 +61,7 @@ class Cublas:
         beta = one if add else scalars.ctypes.data
         head = (self._handle, trans_a, trans_b, m, n, a.shape[-1], one)
         for c_at, a_at, b_at in offsets(batch, tuple(x.data.ptr for x in arrays)):
+            self._before_call()
             if looped:
                 cublas.zgemm3m(*head, a_at, lda, b_at, ldb, beta, c_at, ldc)
             elif a.dtype in _TYPED and precision != "tf32":

@@ -81,10 +81,12 @@ class Driver:
         target, source = (device, host)[::order]
         self._copy_2d(_COPY_2D.pack(*source, *target, width, height), stream)
 
-    def launch(self, stream: int, kernel: int, blocks: int, threads: int, argument: bytes) -> None:
-        """Of a kernel whose one argument is a struct."""
+    def launch(
+        self, stream: int, kernel: int, blocks: int, threads: int, argument: bytes, shared: int
+    ) -> None:
+        """Of a kernel whose one argument is a struct, with `shared` bytes of shared memory."""
         padded = c_char_p(argument + bytes(-len(argument) % 8))  # as the struct's size is
-        self._launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, byref(padded), None)
+        self._launch(kernel, blocks, 1, 1, threads, 1, 1, shared, stream, byref(padded), None)
 
     def _bind(self, name: str, *types: Any, blocks: bool = False) -> Callable[..., int]:
         function = getattr(ctypes.CDLL("libcuda.so.1") if blocks else self._library, name)

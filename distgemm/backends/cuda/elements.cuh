@@ -10,6 +10,13 @@ struct Complex {
   double re, im;
 };
 
+template <int BYTES> struct Sized;
+template <> struct Sized<1> { typedef unsigned char Type; };
+template <> struct Sized<2> { typedef unsigned short Type; };
+template <> struct Sized<4> { typedef unsigned Type; };
+template <> struct Sized<8> { typedef u64 Type; };
+template <> struct Sized<16> { typedef uint4 Type; };
+
 struct Divisor {
   unsigned value, multiplier, shift;
 

@@ -73,3 +73,9 @@ def type_of(array: Array) -> int:
 def spread_strides(array: Array, rank: int) -> Shape:
     """Strides that serve any shape to which `array` broadcasts. All 0 if it is absent."""
     return (0,) * rank if array is None else broadcast_strides(array.shape, array.strides)
+
+
+def widest_word(most: int, array: Array, axis: int, size: int) -> int:
+    """The most bytes in which `axis`, whose elements of `size` are contiguous, can be moved."""
+    others = (s for i, s in enumerate(array.strides) if i != axis and array.shape[i] > 1)
+    return math.gcd(most, array.data.ptr, array.shape[axis] * size, *others)

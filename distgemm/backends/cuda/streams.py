@@ -30,7 +30,8 @@ class CudaMark:
         return self._driver.seconds_between(earlier.event, self.event)
 
     def __del__(self) -> None:
-        self._driver.spare_events.append(self.event)
+        if self.event:
+            self._driver.spare_events.append(self.event)
 
 
 class CudaStream:
@@ -49,9 +50,6 @@ class CudaStream:
         for addresses in offsets(outer[:-1], (device.data.ptr, host.ctypes.data)):
             self._driver.copy(self.raw.ptr, upload, addresses, pitches, width, height)
 
-    def launch(self, kernel: int, blocks: int, threads: int, argument: bytes) -> None:
-        self._driver.launch(self.raw.ptr, kernel, blocks, threads, argument)
-
     def mark(self) -> CudaMark:
         return CudaMark(self._driver, self._driver.record(self.raw.ptr))
 
@@ -66,6 +64,26 @@ class TwinStream:
         self.halves = (CudaStream(), CudaStream())
         self._marks = CudaStream()  # waits for both halves without holding either up
         self._apart = False
+        self._start: CudaMark | None = None
+
+    def start(self) -> CudaMark:
+        """A mark that is set when work follows, which leaves out Python's time until then."""
+        self._start = CudaMark(_driver(), 0)
+        return self._start
+
+    def begin(self) -> None:
+        """Work follows at once."""
+        if start := self._start:
+            self._start = None
+            made = self.mark()
+            start.event, made.event = made.event, 0
+
+    def launch(
+        self, kernel: int, blocks: int, threads: int, argument: bytes, shared_bytes: int = 0
+    ) -> None:
+        stream = self.whole().raw.ptr
+        self.begin()
+        _driver().launch(stream, kernel, blocks, threads, argument, shared_bytes)
 
     def whole(self) -> CudaStream:
         """The stream for work that must follow everything before it."""
@@ -90,6 +108,7 @@ class TwinStream:
         self.whole().copy(target, source)
 
     def mark(self) -> CudaMark:
+        self.begin()
         if not self._apart:
             return self.halves[0].mark()
         for half in self.halves:

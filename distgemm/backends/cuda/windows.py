@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from distgemm import dtypes
 from distgemm.backends.base import Array
 from distgemm.backends.cuda import launch
-from distgemm.backends.cuda.streams import CudaStream
+from distgemm.backends.cuda.streams import TwinStream
 from distgemm.dtypes import DType
 from distgemm.geometry import Shape, coalesce
 from distgemm.ops.windows import Window
@@ -37,18 +37,18 @@ class _Geometry(NamedTuple):
 
 
 def expand(
-    stream: CudaStream, out: Array, x: Array, windows: Sequence[Window], padding: Array
+    stream: TwinStream, out: Array, x: Array, windows: Sequence[Window], padding: Array
 ) -> None:
     rank, size = len(windows), x.itemsize
     shape, strides = ([*items[:3], *items[-rank:]] for items in (out.shape, out.strides))
     x_strides, word, pack = list(x.strides), size, 1
     if strides[2] == x_strides[2] == size and shape[2] > 1:
-        word = _widest(_WIDEST_WORD_BYTES, out, 2, size)
-        word = _widest(word, x, 2, size)
+        word = launch.widest_word(_WIDEST_WORD_BYTES, out, 2, size)
+        word = launch.widest_word(word, x, 2, size)
         shape[2], strides[2], x_strides[2] = shape[2] * size // word, word, word
     elif strides[-1] == size:
         most = min(_WIDEST_WORD_BYTES, _WIDEST_PACK * size)
-        pack = _widest(most, out, out.ndim - 1, size) // size
+        pack = launch.widest_word(most, out, out.ndim - 1, size) // size
         shape[-1], strides[-1] = shape[-1] // pack, pack * size
     geometry = _Geometry(
         shape=tuple(shape),
@@ -65,7 +65,7 @@ def expand(
     _launch(stream, kernel, walk, out, x, None, None, padding)
 
 
-def fold(stream: CudaStream, out: Array, x: Array, windows: Sequence[Window], plus: Array) -> None:
+def fold(stream: TwinStream, out: Array, x: Array, windows: Sequence[Window], plus: Array) -> None:
     rank = len(windows)
     geometry = _Geometry(
         shape=out.shape,
@@ -84,7 +84,7 @@ def fold(stream: CudaStream, out: Array, x: Array, windows: Sequence[Window], pl
 
 
 def correlate(
-    stream: CudaStream,
+    stream: TwinStream,
     out: Array,
     x: Array,
     w: Array,
@@ -110,7 +110,7 @@ def correlate(
 
 
 def _gather(
-    stream: CudaStream,
+    stream: TwinStream,
     geometry: _Geometry,
     wide: DType,
     out: Array,
@@ -133,7 +133,7 @@ def _gather(
 
 
 def _launch(
-    stream: CudaStream,
+    stream: TwinStream,
     kernel: Any,
     walk: launch.Walk,
     out: Array,
@@ -145,12 +145,6 @@ def _launch(
     addresses = map(launch.address, (out, x, plus, w, zero))
     head = _HEAD.pack(*addresses, launch.type_of(out), launch.type_of(plus))
     stream.launch(kernel.ptr, walk.blocks, launch.THREADS, head + walk.packed)
-
-
-def _widest(most: int, array: Array, axis: int, size: int) -> int:
-    """The most bytes in which `axis`, whose elements of `size` are contiguous, can be moved."""
-    others = (s for i, s in enumerate(array.strides) if i != axis and array.shape[i] > 1)
-    return math.gcd(most, array.data.ptr, array.shape[axis] * size, *others)
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,177 @@
+// Block-sparse times dense on tensor cores, from Ampere on. A thread block forms TM x TN outputs
+// of one segment, streaming its blocks and their rows of b through STAGES buffers.
+//   BLOCK             the edge of a block, which TM and TK divide
+//   FACTOR, OUT_TYPE  F16 or BF16, and that or F32
+//   TK                terms in a stage
+//   WM, WN            warps down and across
+
+#include "elements.cuh"
+
+// `out` and `b` have rows of `width` elements, a multiple of 8. Blocks are stored by rows.
+struct Arguments {
+  i64 out, blocks, b, columns, segments;
+  unsigned count, rows, width, add;
+};
+
+struct Segment {
+  int row, start, length;
+};
+
+constexpr int THREADS = 32 * WM * WN, PARTS = BLOCK / TM, CHUNKS = BLOCK / TK;
+constexpr int DOWN = TM / WM / 16, ACROSS = TN / WN / 8;  // a warp's 16 x 8 fragments
+// 16 bytes more than a row keep the eight rows of an ldmatrix in different banks.
+constexpr int A_PITCH = 2 * TK + 16, B_PITCH = 2 * TN + 16;
+constexpr int A_BYTES = TM * A_PITCH, STAGE_BYTES = A_BYTES + TK * B_PITCH;
+
+#define INLINE __device__ __forceinline__
+
+// Starts the copy of ROWS rows of COLUMNS elements, as far as they lie within `limit` columns.
+template <int ROWS, int COLUMNS>
+INLINE void fetch(unsigned target, i64 source, unsigned pitch, unsigned limit) {
+  constexpr int WORDS = COLUMNS / 8, AT_ONCE = THREADS / WORDS;
+  const unsigned row = threadIdx.x / WORDS, column = threadIdx.x % WORDS * 8;
+  if (column >= limit) return;
+  target += row * (2 * COLUMNS + 16) + 2 * column;
+  source += 2 * (row * pitch + column);
+#pragma unroll
+  for (int r = 0; r < ROWS; r += AT_ONCE) {
+    if (ROWS % AT_ONCE && row + r >= ROWS) break;
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + r * (2 * COLUMNS + 16)),
+                 "l"(source + 2 * r * pitch)
+                 : "memory");
+  }
+}
+
+INLINE void load_left(unsigned (&a)[4], unsigned address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+               : "r"(address)
+               : "memory");
+}
+
+INLINE void load_right(unsigned (&b)[4], unsigned address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+               : "r"(address)
+               : "memory");
+}
+
+#define MULTIPLY(type)                                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3},"          \
+      "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                          \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                 \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+INLINE void multiply(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  if (FACTOR == F16) {
+    MULTIPLY("f16");
+  } else {
+    MULTIPLY("bf16");
+  }
+}
+
+INLINE unsigned rounded(const float* pair) {
+  unsigned bits;
+  if (FACTOR == F16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair[1]), "f"(pair[0]));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair[1]), "f"(pair[0]));
+  }
+  return bits;
+}
+
+// Writes one row of two neighbouring fragments, of which this lane has two elements each.
+INLINE void store(const Arguments& a, unsigned row, unsigned left, const float* first,
+                  const float* second) {
+  const unsigned lane = threadIdx.x % 4;
+  if (OUT_TYPE == F32) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned column = left + 8 * half + 2 * lane;
+      if (row >= a.rows || column >= a.width) continue;
+      float2& target = at<float2>(a.out + 4 * (row * a.width + column));
+      float2 value = half ? float2{second[0], second[1]} : float2{first[0], first[1]};
+      if (a.add) {  // in PTX, so that subnormals are not flushed
+        const float2 before = target;
+        asm("add.rn.f32 %0, %0, %1;" : "+f"(value.x) : "f"(before.x));
+        asm("add.rn.f32 %0, %0, %1;" : "+f"(value.y) : "f"(before.y));
+      }
+      target = value;
+    }
+    return;
+  }
+  // Neighbours trade a pair, so that each store of four lanes fills a sector.
+  const bool odd = lane & 1;
+  const unsigned x = rounded(first), y = rounded(second);
+  const unsigned traded = __shfl_xor_sync(~0u, odd ? x : y, 1);
+  const unsigned column = left + 8 * odd + 2 * (lane & 2);
+  if (row < a.rows && column < a.width) {
+    at<uint2>(a.out + 2 * (row * a.width + column)) = odd ? uint2{traded, y} : uint2{x, traded};
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    multiply_blocks(const __grid_constant__ Arguments a) {
+  extern __shared__ uint4 memory[];
+  const unsigned shared = __cvta_generic_to_shared(memory);
+  // Segments vary faster than columns, so the part of b in use stays in the L2 cache.
+  const unsigned top = blockIdx.x % PARTS * TM, number = blockIdx.x / PARTS;
+  const unsigned left = number / a.count * TN;
+  const Segment segment = reinterpret_cast<const Segment*>(a.segments)[number % a.count];
+  const int* columns = reinterpret_cast<const int*>(a.columns) + segment.start;
+  const unsigned chunks = segment.length * CHUNKS;
+
+  unsigned fetched = 0, column = chunks ? columns[0] : 0;
+  const auto fetch_next = [&](unsigned stage) {
+    if (fetched < chunks) {
+      const unsigned block = segment.start + fetched / CHUNKS, term = fetched % CHUNKS * TK;
+      const unsigned target = shared + stage * STAGE_BYTES;
+      fetch<TK, TN>(target + A_BYTES, a.b + 2 * ((column * BLOCK + term) * a.width + left), a.width,
+                    a.width - left);
+      fetch<TM, TK>(target, a.blocks + 2 * ((block * BLOCK + top) * BLOCK + term), BLOCK, TK);
+      if (++fetched < chunks) column = columns[fetched / CHUNKS];
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+#pragma unroll
+  for (int stage = 0; stage < STAGES - 1; ++stage) fetch_next(stage);
+
+  const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const unsigned down = warp / WN * 16 * DOWN, across = warp % WN * 8 * ACROSS;
+  const unsigned a_lane = (down + lane % 16) * A_PITCH + lane / 16 * 16;
+  const unsigned b_lane = A_BYTES + lane % 16 * B_PITCH + 2 * across + lane / 16 * 16;
+  float sum[DOWN][ACROSS][4] = {};
+  for (unsigned chunk = 0, stage = 0; chunk < chunks; ++chunk) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+    __syncthreads();  // this stage has arrived, and every warp has left the one before
+    fetch_next(stage ? stage - 1 : STAGES - 1);
+    const unsigned base = shared + stage * STAGE_BYTES;
+    stage = stage + 1 < STAGES ? stage + 1 : 0;
+#pragma unroll
+    for (int k = 0; k < TK; k += 16) {
+      unsigned x[DOWN][4];
+#pragma unroll
+      for (int i = 0; i < DOWN; ++i) load_left(x[i], base + a_lane + 16 * i * A_PITCH + 2 * k);
+#pragma unroll
+      for (int j = 0; j < ACROSS; j += 2) {
+        unsigned y[4];
+        load_right(y, base + b_lane + k * B_PITCH + 16 * j);
+#pragma unroll
+        for (int i = 0; i < DOWN; ++i) {
+          multiply(sum[i][j], x[i], y[0], y[1]);
+          multiply(sum[i][j + 1], x[i], y[2], y[3]);
+        }
+      }
+    }
+  }
+
+  const unsigned row = segment.row * BLOCK + top + down + lane / 4;
+#pragma unroll
+  for (int i = 0; i < 2 * DOWN; ++i) {
+#pragma unroll
+    for (int j = 0; j < ACROSS; j += 2) {
+      const int half = i % 2 * 2;
+      store(a, row + 8 * i, left + across + 8 * j, sum[i / 2][j] + half, sum[i / 2][j + 1] + half);
+    }
+  }
+}

@@ -1,0 +1,57 @@
+"""Our kernels alone, on operands that are on the GPU already."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import cupy
+import numpy as np
+
+from distgemm.backends.cuda.backend import CudaBackend
+from distgemm.bench.floor import best_seconds
+from distgemm.dtypes import HostArray
+from distgemm.engine import Engine
+from distgemm.geometry import shape_of
+from distgemm.kernels.base import Setting
+from distgemm.kernels.table import make_kernel
+from distgemm.ops.spmm import Spmm
+from distgemm.regions import Region, copy_region
+from distgemm.request import make_request
+
+
+def kernels(
+    engine: Engine, name: str, operands: Sequence[Any], **options: Any
+) -> tuple[float, HostArray]:
+    """The best time of a worker's own code on the whole problem as one tile, and its result."""
+    plan, backend = engine.plan(name, *operands, **options), CudaBackend()
+    op, sources = plan.op, [x.load() for x in make_request(name, operands, options).inputs()]
+    if isinstance(op, Spmm):
+        op = replace(op, stepping=replace(op.stepping, blocks=op.blocks, steps=1))
+    sizes = op.footprint(backend.abilities, op.space, op.depth)
+    workspace, scratch, spares = (
+        [cupy.empty(size, np.uint8) for size in group]
+        for group in ([plan.hardware.library_bytes], sizes.scratch, sizes.prepared)
+    )
+    calculator = backend.calculator()
+    calculator.set_workspace(workspace[0])
+    kernel = make_kernel(
+        op, Setting(backend.abilities, op.space, op.depth, backend, calculator, scratch)
+    )
+    (step,) = kernel.steps(tuple(map(range, op.space)), sources)
+
+    def upload(number: int, region: Region | None) -> Any:
+        assert region is not None
+        panel = np.empty(shape_of(region), op.inputs[number].dtype)
+        copy_region(panel, sources[number], region)
+        return cupy.asarray(panel)
+
+    panels = [upload(*numbered) for numbered in enumerate(step.regions)]
+    out = cupy.full(op.output.shape, np.nan, op.output.dtype)
+
+    def run() -> None:
+        kernel.step(step, out, list(map(kernel.prepare, range(len(panels)), panels, spares)))
+
+    try:
+        return best_seconds(run), out.get()
+    finally:
+        calculator.close()

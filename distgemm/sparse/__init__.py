@@ -1,0 +1,1 @@
+"""Block-ELL matrices: their conversions, their files, and their use as an operand."""

@@ -1,0 +1,70 @@
+"""Sparse matrices from files, whose first bytes tell their format."""
+
+import contextlib
+import gzip
+import io
+import os
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import scipy.sparse
+
+from distgemm.errors import InvalidInput
+from distgemm.sparse import conversions, matrix_market, saved
+from distgemm.sparse.stored import Stored
+
+_GZIP, _ZIP, _NPY = b"\x1f\x8b", b"PK", b"\x93NUMPY"
+
+
+def read(path: str, source: str, block_size: Any) -> Stored:
+    """A saved matrix is mapped, and keeps its own block size."""
+    with opened(path, source) as file:
+        start = file.read(len(saved.MAGIC))
+        file.seek(0)
+        if start == saved.MAGIC:
+            return saved.load(file, source, mapped=True)
+        if start.startswith(_NPY):
+            raise InvalidInput(f"{source} is a dense array; use matmul, or BlockEll.from_dense")
+        matrix = (_npz if start.startswith(_ZIP) else _matrix_market)(file, source, start)
+    return conversions.from_scipy(matrix, block_size, source)
+
+
+@contextlib.contextmanager
+def opened(path: str, source: str) -> Iterator[BinaryIO]:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise InvalidInput(f"{source} is not a regular file")
+        with open(path, "rb") as file:
+            yield file
+    except OSError as error:
+        raise InvalidInput(f"{source} cannot be read: {error.strerror or error}") from None
+
+
+def _npz(file: BinaryIO, source: str, start: bytes) -> Any:
+    try:
+        return scipy.sparse.load_npz(file)
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        EOFError,
+        RuntimeError,
+        MemoryError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise InvalidInput(
+            f"{source} is damaged, or not from scipy.sparse.save_npz ({error}); write it again"
+        ) from None
+
+
+def _matrix_market(file: BinaryIO, source: str, start: bytes) -> Any:
+    raw: Any = gzip.GzipFile(fileobj=file) if start.startswith(_GZIP) else file
+    try:
+        with io.TextIOWrapper(raw, "utf-8-sig", errors="replace") as text:
+            return matrix_market.read(text, source)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise InvalidInput(f"{source} is damaged or truncated ({error}); copy it again") from None

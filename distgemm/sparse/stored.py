@@ -1,0 +1,104 @@
+"""What a block-ELL matrix holds, and the checks of its indices."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from distgemm.dtypes import INT64, DType, HostArray, Spec
+from distgemm.errors import InvalidInput
+from distgemm.geometry import Shape, ceil_div
+from distgemm.ops.pattern import Pattern
+from distgemm.storage.allocation import check_fits
+from distgemm.units import parse_count
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """Padding takes no room unless the caller's own array has it."""
+
+    shape: tuple[int, int]
+    pool: HostArray  # (place, row, column); elements beyond `shape` are zero
+    pattern: Pattern
+    slots: int
+    spots: HostArray | None = None  # of each block among all slots; None if padding comes last
+    by_columns: Pattern | None = None  # the transposed pattern, if it is known already
+    modified_ns: int | None = None  # of the file that the arrays map
+
+    @property
+    def block_size(self) -> int:
+        return int(self.pool.shape[-1])
+
+    @cached_property
+    def transposed_pattern(self) -> Pattern:
+        if self.by_columns is None:
+            check_counts((0, self.pattern.width))
+        return self.by_columns or self.pattern.transposed()
+
+    def blocks(self, cut: range | None = None) -> HostArray:
+        """Those of the pattern, or some of them, in its order."""
+        if self.pattern.places is None:
+            return self.pool if cut is None else self.pool[cut.start : cut.stop]
+        return self.pool[self.pattern.located(cut)]
+
+    def packed_spots(self) -> HostArray:
+        """Where the blocks would be among all slots with the padding last."""
+        rows = self.pattern.rows()
+        found: HostArray = rows * self.slots + np.arange(len(rows)) - self.pattern.starts[rows]
+        return found
+
+
+def compact(shape: Shape, pool: HostArray, starts: HostArray, columns: HostArray) -> Stored:
+    width = ceil_div(shape[1], pool.shape[-1])
+    pattern = Pattern.of(starts, columns, None, width)
+    return Stored((shape[0], shape[1]), pool, pattern, pattern.longest)
+
+
+def matrix_shape(shape: Any) -> tuple[int, int]:
+    if not isinstance(shape, tuple | list | np.ndarray) or np.shape(shape) != (2,):
+        raise InvalidInput(f"shape is {shape!r}; give the numbers of rows and columns")
+    rows, columns = (parse_count("a length of shape", n, least=0, most=2**62) for n in shape)
+    return rows, columns
+
+
+def block_edge(block_size: Any) -> int:
+    return parse_count("block_size", block_size, most=1 << 20)
+
+
+def check_counts(shape: Shape) -> None:
+    """A conversion keeps a number or two for each row and column, however empty they are."""
+    check_fits(
+        "the index of the matrix's rows and columns",
+        Spec(2 * sum(shape), INT64),
+        "check its shape",
+    )
+
+
+def check_blocks(count: int, block_size: int, dtype: DType) -> None:
+    """A conversion holds them twice."""
+    spec = Spec((2, count, block_size, block_size), dtype)
+    check_fits(f"converting to {count} blocks of {block_size}", spec, "use a smaller block_size")
+
+
+def check_pattern(
+    source: str, line: str, starts: HostArray, indices: HostArray, width: int
+) -> None:
+    """`starts` divides `indices` into lines, such as block rows, and each is below `width`."""
+    wrong = (starts < 0) | (starts > len(indices))
+    wrong[1:] |= starts[1:] < starts[:-1]
+    wrong[0] |= starts[0] != 0
+    wrong[-1] |= starts[-1] != len(indices)
+    if wrong.any():
+        number = max(0, int(wrong.argmax()) - 1)
+        raise InvalidInput(f"{source} is damaged: {line} {number} has no valid start and end")
+    if len(indices) and not 0 <= indices.min() <= indices.max() < width:
+        entry = int(((indices < 0) | (indices >= width)).argmax())
+        raise InvalidInput(
+            f"{source} is damaged: {line} {line_of(starts, entry)} has the index {indices[entry]}, "
+            f"but indices run from 0 to {width - 1}"
+        )
+
+
+def line_of(starts: HostArray, entry: int) -> int:
+    return int(np.searchsorted(starts, entry, "right")) - 1
