@@ -9,7 +9,7 @@ import numpy as np
 from distgemm import functions
 from distgemm.dtypes import HostArray
 from distgemm.engine import Engine
-from distgemm.errors import InvalidInput
+from distgemm.errors import DistgemmError, InvalidInput
 from distgemm.geometry import Shape
 from distgemm.operations import Operations
 from distgemm.storage.operands import resolve
@@ -43,7 +43,7 @@ def run_node(
         if attribute.ref_attr_name:
             raise InvalidInput(
                 f"{_label(node)}: {attribute.name} refers to an attribute of a function; "
-                "run the model with reference_ops"
+                "inline the functions with onnx.inliner first"
             )
     attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     return [_compute(functions.on(engine), node, _in_order(node, inputs), attributes)]
@@ -86,10 +86,15 @@ def _compute(
             raise InvalidInput(f"it has {len(inputs)} inputs; give it 2 to {operator.most_inputs}")
         if unknown := sorted(attributes.keys() - set(operator.attributes)):
             raise InvalidInput(f"{node.op_type} has no attribute {unknown[0]!r}; remove it")
-        given = {key: value for key, value in attributes.items() if value is not None}
+        given = {key: value for key, value in attributes.items() if not _unset(value)}
         return np.asarray(operator.run(operations)(*inputs, name=node.name or None, **given))
-    except InvalidInput as error:
-        raise InvalidInput(f"{_label(node)}: {error}") from None
+    except DistgemmError as error:
+        raise type(error)(f"{_label(node)}: {error}") from error.__cause__
+
+
+def _unset(attribute: Any) -> bool:
+    """Some exporters write an empty `auto_pad`."""
+    return attribute is None or (isinstance(attribute, str | bytes) and not attribute)
 
 
 def _label(node: onnx.NodeProto) -> str:

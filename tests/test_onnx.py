@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.inliner
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
@@ -105,12 +106,19 @@ def test_an_absent_input_can_be_none_or_left_out(rng):
         assert_close(*run_node(node, inputs), wide(x) * (wide(w[None, :, 0]) - 7), "i4")
 
 
+def test_an_empty_auto_pad_is_absent_and_other_errors_name_the_node():
+    x = np.ones((1, 1, 2, 2), "f4")
+    assert run_node(helper.make_node("Conv", "xw", "y", auto_pad=""), [x, x])[0] == 4
+    with pytest.raises(dg.DoesNotFit, match="Conv node 'wide'"):
+        run_node(helper.make_node("Conv", "xw", "y", name="wide", pads=[10**7] * 4), [x, x])
+
+
 def test_integer_gemm_is_exact():
     a, node = np.array([[2**53 + 1]]), helper.make_node("Gemm", ["a", "b", "c"], ["y"], beta=2.0)
     assert run_node(node, [a, np.array([[3]]), np.array([1])])[0] == 3 * (2**53 + 1) + 2
 
 
-def test_a_function_can_pass_attributes_on(rng):
+def test_a_function_runs_once_it_is_inlined(engine, rng):
     inner = helper.make_node("Conv", ["x", "w"], ["y"])
     inner.attribute.append(helper.make_attribute_ref("strides", onnx.AttributeProto.INTS))
     inner.attribute[0].ref_attr_name = "strides"
@@ -121,7 +129,9 @@ def test_a_function_can_pass_attributes_on(rng):
     graph = helper.make_graph([call], "graph", [x, w], [y])
     model = helper.make_model(graph, functions=[function], opset_imports=opsets)
     feeds = {"x": random(rng, (1, 1, 6)), "w": np.ones((1, 1, 1), "f4")}
-    (got,) = ReferenceEvaluator(model, new_ops=reference_ops()).run(None, feeds)
+    inlined, before = onnx.inliner.inline_local_functions(model), engine.last_report
+    (got,) = ReferenceEvaluator(inlined, new_ops=reference_ops(engine)).run(None, feeds)
+    assert engine.last_report is not before
     np.testing.assert_array_equal(got, feeds["x"][..., ::2])
     with pytest.raises(dg.InvalidInput, match="strides refers to an attribute of a function"):
         run_node(inner, feeds)

@@ -1,6 +1,6 @@
 """What the pipeline needs of an operation's kernel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ class Setting:
     backend: Backend
     calculator: Calculator
     scratch: Sequence[Array]
+    check: Callable[[], None] = lambda: None  # raises if the job has stopped
 
 
 @dataclass(frozen=True)

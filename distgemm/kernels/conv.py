@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+from distgemm import dtypes
 from distgemm.backends.base import Array
 from distgemm.dtypes import DType
 from distgemm.geometry import Box, Shape, ceil_div, layout, ordered_layout, round_up, shape_of
@@ -124,7 +125,7 @@ class _LoweredKernel(_ConvKernel):
 
     def __init__(self, op: Conv, setting: Setting, scheme: Lowering) -> None:
         super().__init__(op, setting, scheme)
-        self._scheme, self._recipe = scheme, scheme.recipe
+        self._scheme, self._recipe, self._check = scheme, scheme.recipe, setting.check
         self._factor = scheme.recipe.arithmetic.factor
         self._expanded_buffer, self._padding_buffer, *own = self._scratch
         self._multiplier = Multiplier(scheme.recipe, setting.backend, setting.calculator, own)
@@ -161,12 +162,15 @@ class _LoweredKernel(_ConvKernel):
 
     def _pieces(self, array: Array) -> Iterator[Box]:
         lengths = (array.shape[1], *array.shape[3:])
-        return itertools.product(
+        pieces = itertools.product(
             *(
                 [range(start, min(start + edge, length)) for start in range(0, length, edge)]
                 for length, edge in zip(lengths, self._scheme.piece, strict=True)
             )
         )
+        for piece in pieces:
+            self._check()
+            yield piece
 
     def _left_factor(
         self, x: Array, piece: Box, taps: Shape, windows: Windows, padding: Array = None
@@ -271,13 +275,32 @@ class _FoldingKernel(_LoweredKernel):
             if not all(reached):
                 continue
             left = self._left_factor(x, piece, (1,) * len(same), same)
-            sums = self._product(left, panels, piece, out.shape[2], self._taps)
+            used = self._reaching(windows[0], piece[1], out.shape[3])
+            right = self._columns(panels["w"], used, out.shape[2])
+            taps = (len(used), *self._taps[1:])
+            sums = self._product(left, {"w": right}, piece, out.shape[2], taps)
             starts = ([cut.start for cut in box] for box in (piece[1:], reached))
             target = _part(total, (piece[0], *reached))
-            moved = tuple(map(Window.moved, windows, *starts))
+            first = windows[0].moved(origin=-used.start * windows[0].dilation)
+            moved = tuple(map(Window.moved, (first, *windows[1:]), *starts))
             self._calculator.fold(target, sums, moved, target if plus is total else plus)
         if out is not total:
             self._calculator.combine(out, total)
+
+    def _reaching(self, window: Window, inputs: range, length: int) -> range:
+        """The taps on the first axis by which `inputs` reach the tile, or a few more."""
+        if self._factor == dtypes.INT8:  # its columns are padded, and may have a border
+            return range(self._taps[0])
+        by_tap = Window(window.moved(inputs.start).start, window.dilation, window.stride)
+        found = clipped(by_tap.touching(range(length), len(inputs)), self._taps[0]) or range(1)
+        return range(found.start - found.start % self._scheme.column_multiple, found.stop)
+
+    def _columns(self, right: Array, taps: range, filters: int) -> Array:
+        if len(taps) == self._taps[0]:
+            return right
+        each = filters * math.prod(self._taps[1:])
+        count = round_up(len(taps) * each, self._scheme.column_multiple)
+        return right[..., taps.start * each : taps.start * each + count, :]
 
 
 def _part(array: Array, piece: Box) -> Array:

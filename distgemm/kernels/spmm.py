@@ -34,7 +34,7 @@ class SparseStep(Step):
 class SpmmKernel:
     def __init__(self, op: Spmm, setting: Setting) -> None:
         self._op, self._backend, self._calculator = op, setting.backend, setting.calculator
-        self._most_columns = setting.step
+        self._most_columns, self._check = setting.step, setting.check
         self._scheme = op.scheme(setting.abilities, setting.tile, setting.step)
         self._recipe = self._scheme.recipe
         self._total_buffer, *self._batch_buffers = setting.scratch
@@ -143,6 +143,7 @@ class SpmmKernel:
         columns, segments = self._fields(table, blocks.shape[1])
         by_rows, b = (self._in_blocks(array) for array in (total, b))
         for cut, slots in self._batches(step.rounds):
+            self._check()
             chosen = segments[cut]
             left = self._factor(0, blocks, chosen, None, slots, block)
             right = self._factor(1, b, chosen, columns, slots, width)

@@ -137,7 +137,7 @@ class _Operands:
             return ""
         if self.channels_last:
             return ". If x is (images, channels, *positions), leave channels_last out"
-        return ". If x is (images, *positions, channels), set channels_last=True"
+        return ". If x is (images, *positions, channels), set channels_last=True (--channels-last)"
 
 
 def _operands(x: Spec, w: Spec, group: Any, channels_last: Any, transposed: bool) -> _Operands:
@@ -148,6 +148,11 @@ def _operands(x: Spec, w: Spec, group: Any, channels_last: Any, transposed: bool
         raise InvalidInput(
             f"x has shape {x.shape}; give it an axis of images, one of channels and 1 to 3 spatial "
             "axes, adding any that is missing with length 1"
+        )
+    if len(w.shape) == len(x.shape) + 1:
+        raise InvalidInput(
+            f"x has shape {x.shape}, with one axis fewer than w of shape {w.shape}; if x is one "
+            "image, add a first axis of length 1"
         )
     if len(w.shape) != len(x.shape) or 0 in w.shape[2:]:
         raise InvalidInput(

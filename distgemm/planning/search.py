@@ -42,8 +42,12 @@ def _smallest(op: Op, hardware: Hardware) -> Cuts:
     tile = [1] * len(op.space)
     terms = op.product(tuple(tile), 1).k  # of the matrix product, for each term of the operation
     step = max(1, min(op.depth, _SMALLEST_EDGE // terms))
-    for axis in (op.axes.rows[-1], op.axes.columns[-1]):
+    edges = (op.axes.columns[-1], op.axes.rows[-1])
+    for axis in edges:
         tile[axis] = min(op.space[axis], _SMALLEST_EDGE)
+    for axis in edges:  # a kernel of many taps makes a narrower tile worth a step
+        while tile[axis] > 1 and math.prod(op.product(tuple(tile), step)) >= 2 * _SMALLEST_EDGE**3:
+            tile[axis] //= 2
     cuts = slots.streaming(Grid(op, tuple(tile), step), hardware)
     check_smallest(cuts, hardware, "kernel, dilations or strides")
     return cuts

@@ -19,7 +19,7 @@ from distgemm.planning.strips import StripGrid, Strips, Tiles
 
 _BATCH_SECONDS, _ROUND_SECONDS = 250e-6, 40e-6  # Python's time to start one
 # The fused kernel is bound by the L2 cache, or else reaches this share of the dense rate.
-_CACHE_BYTES_PER_SECOND, _FUSED_SHARE, _FUSED_COLUMNS = 6e12, 0.45, 256
+_CACHE_BYTES_PER_SECOND, _FUSED_SHARE, _FUSED_COLUMNS = 8e12, 0.5, 256
 _FUSED_TERM_SECONDS = 8e-9  # a block row's terms follow one another
 
 

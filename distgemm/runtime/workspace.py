@@ -78,7 +78,9 @@ class Workspace:
         self.outputs = deque(OutputSlot(take(sizes.output)) for _ in range(cuts.output_slots))
         scratch = [take(size) for size in sizes.scratch]
         grid = cuts.grid
-        setting = Setting(cuts.abilities, grid.tile, grid.step, backend, calculator, scratch)
+        setting = Setting(
+            cuts.abilities, grid.tile, grid.step, backend, calculator, scratch, self.check
+        )
         self.kernel = make_kernel(grid.op, setting)
 
     def fail(self, error: BaseException) -> BaseException:

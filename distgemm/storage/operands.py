@@ -65,8 +65,9 @@ class ArrayOperand:
     def __init__(self, name: str, value: Any) -> None:
         if not isinstance(value, np.ndarray):
             kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+            hint = ". A sparse matrix is only the first operand of spmm" * (".sparse." in kind)
             raise InvalidInput(
-                f"{name} is a {kind}; give a NumPy array, a memmap or the path of a .npy file"
+                f"{name} is a {kind}; give a NumPy array, a memmap or the path of a .npy file{hint}"
             )
         if isinstance(value, np.ma.MaskedArray):
             raise InvalidInput(f"{name} is a masked array; choose its hidden values with .filled()")

@@ -20,7 +20,7 @@ from tests.support import WORKERS, assert_close, assert_product, error, random, 
 VARIANTS = {
     "blocks.cu": [
         "BLOCK=48 FACTOR=F16 OUT_TYPE=F16 TM=16 TN=256 TK=16 WM=1 WN=4 STAGES=4",
-        "BLOCK=128 FACTOR=BF16 OUT_TYPE=F32 TM=128 TN=64 TK=32 WM=4 WN=1 STAGES=4",
+        "BLOCK=128 FACTOR=BF16 OUT_TYPE=F32 TM=128 TN=64 TK=64 WM=4 WN=1 STAGES=4",
     ],
     "segments.cu": ["WORD=1 RUN=4", "WORD=16 RUN=1"],
     "elementwise.cu": [""],

@@ -1,5 +1,6 @@
 """The command line, as real processes."""
 
+import gzip
 import json
 import os
 import pty
@@ -9,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.io
 
 import distgemm as dg
 from tests.conv.reference import loops
@@ -122,6 +124,31 @@ def test_conv_integer(cluster, points):
     np.testing.assert_array_equal(np.load("y.npy"), expected, strict=True)
 
 
+def test_spmm_chooses_a_block_size_and_reports_the_fill(cluster, rng):
+    dense = np.kron(np.eye(5), random(rng, (6, 6), "f8"))
+    dense[0, 0] = 0
+    with gzip.open("a.mtx.gz", "wb") as file:
+        scipy.io.mmwrite(file, scipy.sparse.coo_array(dense))
+    done = run(f"spmm a.mtx.gz b.npy -o c.npy --trans-a T --alpha 2 {cluster}")
+    assert_close(np.load("c.npy"), 2 * dense.T @ np.load("b.npy"), "f8")
+    assert (done.stdout, done.stderr.splitlines()[0]) == (
+        "",
+        "a: block size 6, 5 blocks, fill 99.4%",
+    )
+    done = run(f"spmm a.mtx.gz b.npy --block-size 30 --dry-run {cluster}")
+    assert "1x30x30 float64" in done.stdout
+    assert "fill 19.9%" in done.stderr
+
+
+def test_spmm_of_a_saved_matrix(cluster):
+    dg.BlockEll.from_dense(np.load("a.npy")[0], 4).save("a.bell")
+    done = run(f"spmm a.bell b.npy b.npy -o c.npy --beta -1 --tasks 3 -q {cluster}")
+    b = wide(np.load("b.npy"))
+    assert_close(np.load("c.npy"), np.load("a.npy")[0] @ b - b, "f4")
+    assert done.stderr == ""
+    assert "also an operand" in run("spmm a.bell b.npy -o c.npy --report a.bell", 2).stderr
+
+
 def test_dry_run_prints_the_plan_and_writes_no_result(cluster):
     done = run(f"matmul a.npy b.npy -o c.npy --dry-run --tasks 2 --report plan.json {cluster}")
     assert "2x30x30 float32" in done.stdout
@@ -144,6 +171,7 @@ def test_dry_run_prints_the_plan_and_writes_no_result(cluster):
         ("gemm a.npy b.npy -o c.npy --alpha two", "not a number"),
         ("conv a.npy a.npy -o c.npy --pads 1,2,3", "pads has 3 values"),
         ("conv a.npy a.npy -o c.npy --strides 2x2", "not an integer"),
+        ("spmm a.npy b.npy -o c.npy", "a.npy is a dense array"),
         ("multiply a.npy b.npy", "No such command"),
     ],
 )

@@ -47,6 +47,7 @@ WT = (4, 6, 3, 3)
         ("conv", [X, W], {"kernel_shape": (3, 2)}, "kernel_shape is (3, 2)"),
         ("conv", [X, (6, 4, 3)], {}, "w has shape (6, 4, 3)"),
         ("conv", [X, (6, 4, 3, 0)], {}, "w has shape (6, 4, 3, 0)"),
+        ("conv", [X[1:], W], {}, "add a first axis"),
         ("conv", [(9, 9), (3, 3)], {}, "x has shape (9, 9)"),
         ("conv", [(1,) * 6, (1,) * 6], {}, "1 to 3 spatial axes"),
         ("conv", [X, W, (4,)], {}, "bias has shape (4,), but the result has 6 channels"),

@@ -1,9 +1,12 @@
 """Convolutions whose right answers are known, where other implementations go wrong."""
 
+import time
+
 import numpy as np
 import pytest
 
 import distgemm as dg
+from distgemm.backends.cpu import CpuCalculator
 from distgemm.planning import slots
 from distgemm.planning.cuts import Grid
 from tests.conv.reference import loops
@@ -195,3 +198,28 @@ def test_tiles_of_many_images_and_pieces(engine, rng, dtype, channels_last):
     got = run_with_cuts(engine, "conv", [x, w], options, cuts)
     some = np.s_[..., ::41] if channels_last else np.s_[:, ::41]
     assert_close(got[some], loops(wide(x), wide(w[::41]), **options), dtype)
+
+
+def test_only_the_taps_that_reach_the_output_are_multiplied(rng, monkeypatch):
+    volumes, multiply = [], CpuCalculator.multiply
+
+    def counted(self, out, a, b, *rest):
+        volumes.append(out.size * a.shape[-1])
+        multiply(self, out, a, b, *rest)
+
+    monkeypatch.setattr(CpuCalculator, "multiply", counted)
+    x, w = random(rng, (1, 1, 10_000)), random(rng, (1, 1, 10_000))
+    got = dg.conv_transpose(x, w, pads=9992)  # in this process
+    assert_close(got, np.convolve(wide(x)[0, 0], wide(w)[0, 0])[None, None, 9992:-9992])
+    assert 0 < sum(volumes) < 10_000**2 / 50
+
+
+def test_a_long_step_stops_between_its_pieces(engine):
+    if engine.backend != "cpu":
+        pytest.skip("a GPU takes this step in one launch")
+    x = np.ones((1, 1, 400_000), "f4")
+    job = engine.submit("conv_transpose", x, x)  # minutes of work, in steps of most of a minute
+    time.sleep(1)
+    start = time.monotonic()
+    assert job.cancel()
+    assert time.monotonic() - start < 20

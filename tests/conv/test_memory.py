@@ -68,3 +68,9 @@ def test_deepbench_shapes(limited, test_data, rng):
             assert_close(plan(x, w), loops(wide(x), wide(w), **options), "f2")
             ran += 1
     assert ran > 10
+
+
+def test_a_large_kernel_runs_in_narrow_tiles(limited, rng):
+    x, w = random(rng, (1, 2, 3, 16)), random(rng, (2, 21, 64, 64))
+    got = limited(memory_limit=MiB).conv_transpose(x, w, strides=32, pads=(48, 200) * 2)
+    assert_close(got, loops(wide(x), wide(w), transposed=True, strides=32, pads=(48, 200) * 2))

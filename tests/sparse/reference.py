@@ -30,6 +30,7 @@ def random_slots(rng, shape, block, dtype, slots=None):
         )
     if rng.random() < 0.8:
         indices[rng.random(indices.shape) > rng.random((height, 1)) ** pick(rng, [1, 4])] = -1
+    indices[indices >= width] = -1
     values = random(rng, (height, slots, block, block), dtype)
     poison = 99 if values.dtype.kind in "iu" else np.nan
     values[indices < 0] = poison

@@ -19,25 +19,31 @@ struct Segment {
 
 constexpr int THREADS = 32 * WM * WN, PARTS = BLOCK / TM, CHUNKS = BLOCK / TK;
 constexpr int DOWN = TM / WM / 16, ACROSS = TN / WN / 8;  // a warp's 16 x 8 fragments
-// 16 bytes more than a row keep the eight rows of an ldmatrix in different banks.
-constexpr int A_PITCH = 2 * TK + 16, B_PITCH = 2 * TN + 16;
-constexpr int A_BYTES = TM * A_PITCH, STAGE_BYTES = A_BYTES + TK * B_PITCH;
+constexpr int A_BYTES = 2 * TM * TK, STAGE_BYTES = A_BYTES + 2 * TK * TN;
 
 #define INLINE __device__ __forceinline__
+
+// Where a 16-byte word of a row lies in a stage. Words trade places within 128 bytes, which puts
+// the eight rows of an ldmatrix in different banks. Padded rows would do that too, but a copy that
+// crosses 128 bytes of shared memory gets a third less from the L2 cache.
+template <int COLUMNS>
+INLINE unsigned place(unsigned row, unsigned word) {
+  constexpr int WORDS = COLUMNS / 8, TRADED = WORDS < 8 ? WORDS : 8;
+  return 16 * (row * WORDS + (word ^ row / (8 / TRADED) % TRADED));
+}
 
 // Starts the copy of ROWS rows of COLUMNS elements, as far as they lie within `limit` columns.
 template <int ROWS, int COLUMNS>
 INLINE void fetch(unsigned target, i64 source, unsigned pitch, unsigned limit) {
   constexpr int WORDS = COLUMNS / 8, AT_ONCE = THREADS / WORDS;
-  const unsigned row = threadIdx.x / WORDS, column = threadIdx.x % WORDS * 8;
-  if (column >= limit) return;
-  target += row * (2 * COLUMNS + 16) + 2 * column;
-  source += 2 * (row * pitch + column);
+  const unsigned row = threadIdx.x / WORDS, word = threadIdx.x % WORDS;
+  if (8 * word >= limit) return;
+  source += 2 * (row * pitch + 8 * word);
 #pragma unroll
   for (int r = 0; r < ROWS; r += AT_ONCE) {
     if (ROWS % AT_ONCE && row + r >= ROWS) break;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + r * (2 * COLUMNS + 16)),
-                 "l"(source + 2 * r * pitch)
+    const unsigned to = target + place<COLUMNS>(row + r, word);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(source + 2 * r * pitch)
                  : "memory");
   }
 }
@@ -112,7 +118,7 @@ INLINE void store(const Arguments& a, unsigned row, unsigned left, const float* 
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     multiply_blocks(const __grid_constant__ Arguments a) {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(128) uint4 memory[];
   const unsigned shared = __cvta_generic_to_shared(memory);
   // Segments vary faster than columns, so the part of b in use stays in the L2 cache.
   const unsigned top = blockIdx.x % PARTS * TM, number = blockIdx.x / PARTS;
@@ -138,8 +144,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const unsigned down = warp / WN * 16 * DOWN, across = warp % WN * 8 * ACROSS;
-  const unsigned a_lane = (down + lane % 16) * A_PITCH + lane / 16 * 16;
-  const unsigned b_lane = A_BYTES + lane % 16 * B_PITCH + 2 * across + lane / 16 * 16;
+  const unsigned a_lane = place<TK>(down + lane % 16, lane / 16);
+  const unsigned b_lane = place<TN>(lane % 16, across / 8 + lane / 16);
   float sum[DOWN][ACROSS][4] = {};
   for (unsigned chunk = 0, stage = 0; chunk < chunks; ++chunk) {
     asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
@@ -151,11 +157,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int k = 0; k < TK; k += 16) {
       unsigned x[DOWN][4];
 #pragma unroll
-      for (int i = 0; i < DOWN; ++i) load_left(x[i], base + a_lane + 16 * i * A_PITCH + 2 * k);
+      for (int i = 0; i < DOWN; ++i) load_left(x[i], base + (a_lane ^ 2 * k) + 32 * i * TK);
 #pragma unroll
       for (int j = 0; j < ACROSS; j += 2) {
         unsigned y[4];
-        load_right(y, base + b_lane + k * B_PITCH + 16 * j);
+        load_right(y, base + A_BYTES + (b_lane ^ 16 * j) + 2 * k * TN);
 #pragma unroll
         for (int i = 0; i < DOWN; ++i) {
           multiply(sum[i][j], x[i], y[0], y[1]);

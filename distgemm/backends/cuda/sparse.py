@@ -28,14 +28,14 @@ class Tiling(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.STAGES * (self.TM * (2 * self.TK + 16) + self.TK * (2 * self.TN + 16))
+        return self.STAGES * 2 * self.TK * (self.TM + self.TN)
 
 
 _WIDE = {
-    16: Tiling(16, 256, 16, 1, 4, 4),
+    16: Tiling(16, 256, 16, 1, 4, 3),
     32: Tiling(32, 256, 32, 1, 4, 3),
-    64: Tiling(64, 256, 32, 1, 4, 3),
-    128: Tiling(128, 128, 32, 2, 2, 4),
+    64: Tiling(64, 256, 64, 1, 4, 2),
+    128: Tiling(128, 128, 64, 2, 2, 2),
 }
 _NARROW_COLUMNS, _NARROW_UP_TO = 64, 128
 
