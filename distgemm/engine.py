@@ -83,6 +83,8 @@ class Engine(Operations):
         request = make_request(op, operands, options)
         output = None if options.get("out") is None else request.output()
         defaults = (dict(request.specs), dict(request.keywords))
+        if isinstance(request.op, Spmm):
+            defaults[1]["block_size"] = request.op.block_size
         return Plan(**vars(self._plan(request, output)), _engine=self, _defaults=defaults)
 
     def empty(self, shape: int | Iterable[int], dtype: Any = np.float64) -> HostArray:

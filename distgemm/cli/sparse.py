@@ -1,5 +1,6 @@
 """The command of the sparse product."""
 
+import os
 from typing import Any
 
 import click
@@ -7,6 +8,7 @@ import click
 from distgemm.cli.printing import check_report_path, tell
 from distgemm.cli.products import scaling
 from distgemm.cli.running import check_out, job_options, run
+from distgemm.errors import InvalidInput
 from distgemm.units import format_count
 
 
@@ -30,6 +32,8 @@ def spmm(a: str, b: str, c: str | None, block_size: int | None, **flags: Any) ->
     check_out(flags["out"], flags["dry_run"])
     if flags["report"] is not None:
         check_report_path(flags["report"], [a])
+    if flags["out"] is not None and os.path.realpath(flags["out"]) == os.path.realpath(a):
+        raise InvalidInput(f"--out {a} would replace the sparse matrix; choose another path")
     from distgemm.sparse.operands import as_block_ell
 
     matrix = as_block_ell("a", a, block_size)

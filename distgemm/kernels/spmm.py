@@ -6,7 +6,7 @@ All the matrices of `b` in a tile lie side by side in one, and so do those of th
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,12 +18,14 @@ from distgemm.kernels.base import Setting, Step
 from distgemm.kernels.gemm import arranged
 from distgemm.kernels.multiplier import Multiplier
 from distgemm.ops import strips
-from distgemm.ops.pattern import StripSource
+from distgemm.ops.pattern import PatternSource
 from distgemm.ops.spmm import BLOCKS, DENSE, PATTERN, Spmm
 from distgemm.ops.strips import SEGMENT_FIELDS, Part
 from distgemm.regions import Places, Region, listed
 
 _LEAST_FILL = 0.75  # of the slots of a segment in a gathered batch
+
+Reading: TypeAlias = tuple[Part, range | Places]  # with the rows of `b` that it refers to
 
 
 @dataclass(frozen=True)
@@ -41,24 +43,27 @@ class SpmmKernel:
         self._multiplier = Multiplier(
             self._recipe, setting.backend, setting.calculator, self._batch_buffers[2:]
         )
-        self._latest: tuple[range, list[tuple[Part, range | Places]]] = (range(0), [])
+        self._latest: tuple[range, list[Reading]] = (range(0), [])
 
     def steps(self, tile: Box, sources: Sequence[Any]) -> Iterator[Step]:
         op = self._op
         parts = self._parts(tile[-2], sources[PATTERN])
         b, *c = (op.region(port, tile, range(op.dense.depth)) for port in op.dense.inputs[1:])
-        if not parts:
+        current, first = next(parts, None), True
+        if current is None:
             yield SparseStep(tile, (None, None, None, *c), True, True, ())
         summed, block = op.inputs[DENSE].axes.index(len(op.space)), range(op.block_size)
-        for number, (part, rows) in enumerate(parts, 1):
-            last = number == len(parts)
+        while current is not None:
+            (part, rows), current = current, next(parts, None)
+            last = current is None
             regions: tuple[Region | None, ...] = (
                 (part.blocks, block, block),
                 (*b[:summed], rows, *b[summed + 1 :]),
                 (part.table,),
                 *(box if last else None for box in c),
             )
-            yield SparseStep(tile, regions, number == 1, last, part.rounds)
+            yield SparseStep(tile, regions, first, last, part.rounds)
+            first = False
 
     def prepare(self, port: int, panel: Array, spare: Array) -> Array:
         """Blocks become (limb, block, row, term), and `b` becomes (limb, term, column)."""
@@ -100,19 +105,24 @@ class SpmmKernel:
             sums = self._side_by_side(total, shape)
             self._calculator.combine(out, sums, dense.alpha, plus=plus, beta=beta)
 
-    def _parts(self, rows: range, source: StripSource) -> list[tuple[Part, range | Places]]:
-        """Each with the rows of `b` that it refers to. Neighbouring tiles share a strip."""
+    def _parts(self, rows: range, source: PatternSource) -> Iterator[Reading]:
+        """Neighbouring tiles share a strip, so its parts are kept if it is read in one batch."""
+        if rows == self._latest[0]:
+            yield from self._latest[1]
+            return
         op, block = self._op, self._op.block_size
-        if rows != self._latest[0]:
-            strip = source.strip(range(rows.start // block, ceil_div(rows.stop, block)))
-            found = []
-            for part in strips.parts(
-                strip, op.stepping.blocks, self._most_columns, self._scheme.segment
-            ):
-                terms = (part.columns.astype(np.int64)[:, None] * block + np.arange(block)).ravel()
-                found.append((part, listed(terms[: np.searchsorted(terms, op.dense.depth)])))
-            self._latest = (rows, found)
-        return self._latest[1]
+        strip = range(rows.start // block, ceil_div(rows.stop, block))
+        limits = (op.stepping.blocks, self._most_columns, self._scheme.segment)
+        kept, room = [], strips.most_read(op.stepping.blocks)
+        for part in strips.parts(source, strip, *limits):
+            terms = (part.columns.astype(np.int64)[:, None] * block + np.arange(block)).ravel()
+            reading = (part, listed(terms[: np.searchsorted(terms, op.dense.depth)]))
+            room -= len(part.blocks)
+            if room >= 0:
+                kept.append(reading)
+            yield reading
+        if room >= 0:
+            self._latest = (rows, kept)
 
     def _right_factor(self, b: Array, spare: Array) -> Array:
         op, terms = self._op, b.shape[-2]

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -11,16 +11,15 @@ from distgemm.dtypes import DType, HostArray, Spec
 from distgemm.units import format_count
 
 
-class Strip(NamedTuple):
-    """Some neighbouring block rows of a `Pattern`."""
+class PatternSource(Protocol):
+    """Parts of a `Pattern`."""
 
-    lengths: HostArray
-    columns: HostArray
-    places: HostArray
+    def starts_of(self, rows: range) -> HostArray:
+        """With the end of the last."""
 
+    def columns_of(self, blocks: range) -> HostArray: ...
 
-class StripSource(Protocol):
-    def strip(self, rows: range) -> Strip: ...
+    def located(self, blocks: range) -> HostArray: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,12 +78,11 @@ class Pattern:
             return np.arange(blocks.start, blocks.stop)
         return self.places[blocks.start : blocks.stop]
 
-    def strip(self, rows: range) -> Strip:
-        starts = self.starts[rows.start : rows.stop + 1]
-        blocks = range(starts[0], starts[-1])
-        return Strip(
-            np.diff(starts), self.columns[blocks.start : blocks.stop], self.located(blocks)
-        )
+    def starts_of(self, rows: range) -> HostArray:
+        return self.starts[rows.start : rows.stop + 1]
+
+    def columns_of(self, blocks: range) -> HostArray:
+        return self.columns[blocks.start : blocks.stop]
 
     def transposed(self) -> "Pattern":
         import scipy.sparse

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from distgemm.dtypes import HostArray
-from distgemm.ops.pattern import Strip, ranked
+from distgemm.ops.pattern import PatternSource, ranked
 from distgemm.regions import Places, Table, listed
 
 SEGMENT_FIELDS = 3  # its block row, its first block and its number of blocks
+_LEAST_READ_BLOCKS, _STEPS_READ = 1 << 16, 4
 
 
 @dataclass(frozen=True)
@@ -27,26 +28,41 @@ class Part:
     rounds: tuple[HostArray, ...]  # the lengths of each round's segments, longest first
 
 
-def parts(strip: Strip, most_blocks: int, most_columns: int, longest: int) -> Iterator[Part]:
+def most_read(most_blocks: int) -> int:
+    """How many blocks of a strip are sorted into steps at a time, to bound the host's memory."""
+    return max(_LEAST_READ_BLOCKS, _STEPS_READ * most_blocks)
+
+
+def parts(
+    source: PatternSource, rows: range, most_blocks: int, most_columns: int, longest: int
+) -> Iterator[Part]:
     """With segments of up to `longest` blocks. The first round of all has every row."""
-    if not len(strip.columns):
+    starts = source.starts_of(rows)
+    everything, batch = range(starts[0], starts[-1]), most_read(most_blocks)
+    first = True
+    for blocks in (everything[i : i + batch] for i in range(0, len(everything), batch)):
+        places, (columns, ranks) = source.located(blocks), ranked(source.columns_of(blocks))
+        bounds = starts - blocks.start
+        for chosen, referred in _cuts(ranks, len(columns), most_blocks, most_columns):
+            lengths = np.diff(np.searchsorted(chosen, bounds))
+            own = (places[chosen], columns[referred], ranks[chosen] - referred.start)
+            yield _part(*own, lengths, longest, first)
+            first = False
+
+
+def _cuts(
+    ranks: HostArray, columns: int, most_blocks: int, most_columns: int
+) -> Iterator[tuple[HostArray, slice]]:
+    """The blocks of each step, in order, and the ranks of their columns."""
+    if len(ranks) <= most_blocks and columns <= most_columns:
+        yield np.arange(len(ranks)), slice(0, columns)
         return
-    columns, ranks = ranked(strip.columns)
-    if len(ranks) <= most_blocks and len(columns) <= most_columns:
-        yield _part(strip.places, columns, ranks, strip.lengths, longest, first=True)
-        return
-    rows = np.repeat(np.arange(len(strip.lengths)), strip.lengths)
     order = np.argsort(ranks, kind="stable")
     rising, start = ranks[order].astype(np.int64), 0
     while start < len(order):
         low = int(rising[start])
         stop = min(start + most_blocks, int(np.searchsorted(rising, low + most_columns)))
-        chosen = np.sort(order[start:stop])
-        lengths = np.bincount(rows[chosen], minlength=len(strip.lengths))
-        referred = columns[low : rising[stop - 1] + 1]
-        yield _part(
-            strip.places[chosen], referred, ranks[chosen] - low, lengths, longest, not start
-        )
+        yield np.sort(order[start:stop]), slice(low, rising[stop - 1] + 1)
         start = stop
 
 

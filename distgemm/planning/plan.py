@@ -80,7 +80,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         op, grid = self.op, self.cuts.grid
-        return {
+        found = {
             "op": self.op.name,
             "backend": self.hardware.backend,
             "precision": self.precision,
@@ -97,11 +97,10 @@ class Plan:
             "traffic_lower_bound_bytes": self.traffic_lower_bound_bytes,
             "predicted_seconds": self.predicted_seconds,
             "bottleneck": self.bottleneck,
-        } | (
-            {"block_size": op.block_size, "blocks": op.blocks, "kernel": op.kernel}
-            if isinstance(op, Spmm)
-            else {}
-        )
+        }
+        if isinstance(op, Spmm):
+            found |= {"block_size": op.block_size, "blocks": op.blocks, "kernel": op.kernel}
+        return found
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)

@@ -9,6 +9,7 @@ import numpy as np
 from distgemm import dtypes
 from distgemm.dtypes import HostArray
 from distgemm.geometry import shape_of
+from distgemm.ops.base import Port
 from distgemm.ops.spmm import BLOCKS, DENSE
 from distgemm.ops.strips import SEGMENT_FIELDS
 from distgemm.planning import cost
@@ -44,25 +45,22 @@ class Candidate:
 
     def estimate(self, traits: Traits, rates: Rates) -> Cost:
         grid, strips, tiles, starts = self.grid, self.strips, self.tiles, self.starts
-        op, (a, b, _, *c) = grid.op, grid.op.inputs
-        whole = Grid(op.dense, grid.tile, max(1, op.dense.depth))
+        op, whole = grid.op, Grid(grid.op.dense, grid.tile, max(1, grid.op.dense.depth))
 
-        def seconds(port: int, size: HostArray, way: int) -> HostArray:
-            dense = (*op.dense.inputs, op.output)[port]
-            slowed = cost.link_bytes(whole, dense, traits.row_bytes[way]) / max(1, dense.nbytes)
+        def seconds(port: Port, size: HostArray, row_bytes: int) -> HostArray:
+            slowed = cost.link_bytes(whole, port, row_bytes) / max(1, port.nbytes)
             return size * slowed / rates.link_bytes
 
-        out_bytes = tiles.sums(strips.rows * op.output.nbytes / strips.bounds[-1], starts)
-        box = tuple(map(range, grid.tile))
-        sizes = [math.prod(shape_of(op.region(p, box, range(0)))) for p in (op.output, *c)]
-        c_bytes = (
-            out_bytes
-            * sum(size / sizes[0] * p.dtype.itemsize for p, size in zip(c, sizes[1:], strict=True))
-            / op.output.dtype.itemsize
-        )
+        def tile_bytes(port: Port) -> int:
+            box = op.region(port, tuple(map(range, grid.tile)), range(0))
+            return math.prod(shape_of(box)) * port.dtype.itemsize
+
+        a, b, _, *c = op.inputs
+        out_bytes = tiles.sums(strips.rows * (op.output.nbytes / strips.bounds[-1]), starts)
+        c_bytes = out_bytes * (sum(map(tile_bytes, c)) / tile_bytes(op.output))
         a_bytes, b_bytes = self._blocks_bytes(a.dtype.itemsize), self._dense_bytes(b.nbytes)
-        upload = seconds(DENSE, b_bytes, 0) + (a_bytes + c_bytes) / rates.link_bytes
-        download = seconds(-1, out_bytes, 1)
+        upload = seconds(b, b_bytes, traits.row_bytes[0]) + (a_bytes + c_bytes) / rates.link_bytes
+        download = seconds(op.output, out_bytes, traits.row_bytes[1])
         by_strip, launching = self._kernels(traits, rates)
         compute, count = tiles.sums(by_strip, starts), np.diff(starts)
         steps = tiles.sums(self.steps * tiles.across, starts)
@@ -95,9 +93,8 @@ class Candidate:
         size = strips.blocks * (self.grid.op.block_size**2 * itemsize + number)
         size = size + (strips.blocks > 0) * strips.rows * SEGMENT_FIELDS * number
         held = self.steps <= self.cuts.panel_slots[BLOCKS]
-        return tiles.touched(size * held, self.starts) + tiles.sums(
-            size * ~held * tiles.across, self.starts
-        )
+        again = tiles.sums(size * ~held * float(tiles.across), self.starts)
+        return tiles.touched(size * held, self.starts) + again
 
     def _dense_bytes(self, nbytes: int) -> HostArray:
         op, strips = self.grid.op, self.strips
@@ -124,7 +121,7 @@ class Candidate:
             chain = lengths * block * _FUSED_TERM_SECONDS * across
             device = np.maximum(flops / rate, chain) + 2 * passed / traits.memory_bytes_per_second
             return device, rounds * across * _ROUND_SECONDS
-        gathered = strips.blocks * block * (width + block) * method.factor.itemsize * across
+        gathered = strips.blocks * float(block * (width + block) * method.factor.itemsize * across)
         terms = block * np.clip(strips.blocks / strips.rows / self.steps, 1, scheme.segment)
         edge = traits.half_speed_edge * math.sqrt(rates.flops(method) / rates.single_flops)
         slowdown = 1 + edge / block + edge / width + traits.half_speed_step / terms

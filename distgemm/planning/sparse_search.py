@@ -14,6 +14,7 @@ from distgemm.geometry import Shape, ceil_div
 from distgemm.ops.pattern import Pattern
 from distgemm.ops.sparse_scheme import Stepping
 from distgemm.ops.spmm import BLOCKS, DENSE, PATTERN, Spmm
+from distgemm.ops.strips import most_read
 from distgemm.planning import search, slots, tiles
 from distgemm.planning.cuts import Cuts, Order
 from distgemm.planning.hardware import Hardware
@@ -76,6 +77,10 @@ def candidate(
     op: Spmm, hardware: Hardware, workers: int, strips: Strips, tile: Shape, step: int
 ) -> Candidate:
     """With the least memory in which copies and compute overlap. `tile` gives the columns."""
+    batches = -(-strips.blocks // most_read(op.stepping.blocks))
+    if batches.max() > 1:  # each may refer to the same rows of b again
+        again = np.minimum(strips.blocks, strips.referred * batches)
+        strips = replace(strips, referred=again, alike=False)
     by_blocks, by_columns = strips.blocks / op.stepping.blocks, strips.referred / step
     steps = np.ceil(np.maximum(1, np.maximum(by_blocks, by_columns))).astype(np.int64)
     op = replace(op, stepping=replace(op.stepping, steps=int(steps.max())))
@@ -158,23 +163,15 @@ class _Search:
         tile = tiles.cut(op, hardware.traits, (1, 1, columns, 1)).tile
         # Steps end where either bound is reached, so both have some room to spare.
         spare = 1.0 if steps == 1 and self._analysis.exact else 1.1
-        blocks, step = (
-            max(1, min(most, math.ceil(spare * int(found.max()) / steps)))
-            for found, most in (
-                (strips.blocks, int(strips.blocks.max())),
-                (strips.referred, op.depth),
-            )
-        )
+        most_blocks, most_columns = int(strips.blocks.max()), int(strips.referred.max())
+        blocks = max(1, min(most_blocks, math.ceil(spare * most_blocks / steps)))
+        step = max(1, min(op.depth, math.ceil(spare * most_columns / steps)))
+        fusable = op.method(hardware.abilities).factor in hardware.abilities.block_factors
         options: list[Candidate] = []
-        for fused in (
-            (True, False)
-            if op.method(hardware.abilities).factor in hardware.abilities.block_factors
-            else (False,)
-        ):
+        for fused in (True, False) if fusable else (False,):
             stepped = replace(op, stepping=Stepping(blocks, 1, fused))
-            options += self._holding(
-                candidate(stepped, hardware, self._workers, strips, tile, step)
-            )
+            base = candidate(stepped, hardware, self._workers, strips, tile, step)
+            options += self._holding(base)
         return min(((self._rate(option), option) for option in options), key=lambda pair: pair[0])
 
     def _holding(self, base: Candidate) -> Iterator[Candidate]:

@@ -79,9 +79,14 @@ class Analysis:
         starts, height = self._pattern.starts, self._pattern.height
         if count >= height:
             return np.arange(height + 1)
-        weights = starts + _ROW_WEIGHT * np.arange(height + 1)
-        wanted = np.linspace(0, weights[-1], count + 1)
-        even = rising(np.rint(np.interp(wanted, weights, np.arange(height + 1))))
+        wanted = np.linspace(0, starts[-1] + _ROW_WEIGHT * height, count + 1)
+        low, high = np.zeros(count + 1, np.int64), np.full(count + 1, height)
+        for _ in range(height.bit_length()):  # a bisection, which needs no array over all rows
+            middle = (low + high) // 2
+            above = starts[middle] + _ROW_WEIGHT * middle > wanted
+            low, high = np.where(above, low, middle), np.where(above, middle, high)
+        short, over = (abs(starts[i] + _ROW_WEIGHT * i - wanted) for i in (low, high))
+        even = rising(np.where(over < short, high, low))
         rows = np.diff(even)
         parts = -(-rows // (2 * ceil_div(height, count)))
         owner = np.repeat(np.arange(count), parts)

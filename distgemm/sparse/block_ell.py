@@ -15,15 +15,13 @@ from distgemm.storage.allocation import check_fits
 from distgemm.storage.operands import as_path
 from distgemm.units import format_count, format_shape
 
-_COUNTED_ELEMENTS = 1 << 22
-
 
 class BlockEll:
     """A sparse matrix of square blocks, with a fixed number of slots in each block row.
 
     Args:
         col_indices: (block rows, slots). Each is a block column, or -1 for padding. Repeats add.
-        values: (block rows, slots, block size, block size). It is used in place where possible.
+        values: (block rows, slots, block size, block size). In C order, it is used in place.
             What padded slots hold, and what lies beyond `shape`, has no effect.
         shape: The rows and columns, which need not be multiples of the block size.
     """
@@ -119,11 +117,10 @@ class BlockEll:
     @property
     def fill(self) -> float:
         """The share of the blocks' elements that are not zero. It reads them all."""
-        each = self.block_size**2
-        starts = range(0, self.blocks, max(1, _COUNTED_ELEMENTS // each))
-        cuts = (range(start, min(start + starts.step, self.blocks)) for start in starts)
-        found = sum(int(np.count_nonzero(self._stored.blocks(cut) != 0)) for cut in cuts)
-        return found / (self.blocks * each) if self.blocks else 1.0
+        stored, starts = self._stored, self._stored.pattern.starts
+        cuts = (range(starts[rows.start], starts[rows.stop]) for rows in stored.chunks())
+        found = sum(int(np.count_nonzero(stored.blocks(cut) != 0)) for cut in cuts)
+        return found / (self.blocks * self.block_size**2) if self.blocks else 1.0
 
     @property
     def col_indices(self) -> HostArray:

@@ -1,5 +1,6 @@
 """To and from dense arrays and SciPy's matrices, and the choice of a block size."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -54,16 +55,13 @@ def from_dense(a: Any, block_size: Any) -> Stored:
 
 
 def to_dense(stored: Stored) -> HostArray:
-    pattern, block, dtype = stored.pattern, stored.block_size, stored.pool.dtype.newbyteorder("=")
-    check_fits("the dense matrix", Spec(stored.shape, dtype), "use to_scipy")
-    grid = np.zeros((pattern.height, block, pattern.width, block), dtype)
-    places = (pattern.rows(), pattern.columns)
-    if len(np.unique(places[0] * pattern.width + places[1])) == pattern.blocks:
-        grid.swapaxes(1, 2)[places] = stored.blocks()
-    else:
-        np.add.at(grid.swapaxes(1, 2), places, stored.blocks())
-    whole = grid.reshape(pattern.height * block, pattern.width * block)
-    return np.ascontiguousarray(whole[: stored.shape[0], : stored.shape[1]])
+    spec = Spec(stored.shape, stored.pool.dtype)
+    check_fits("the dense matrix", spec, "use to_scipy")
+    dense = np.zeros(spec.shape, spec.dtype)
+    for rows in stored.chunks():
+        entries = _entries(stored, rows).tocoo()
+        dense[rows.start * stored.block_size :][entries.coords] = entries.data
+    return dense
 
 
 def from_scipy(matrix: Any, block_size: Any, source: str = "the SciPy matrix") -> Stored:
@@ -84,14 +82,23 @@ def from_scipy(matrix: Any, block_size: Any, source: str = "the SciPy matrix") -
 
 
 def to_scipy(stored: Stored) -> Any:
-    pattern, dtype = stored.pattern, stored.pool.dtype.newbyteorder("=")
-    values = stored.blocks().astype(dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype)
-    shape = (pattern.height * stored.block_size, pattern.width * stored.block_size)
-    found = scipy.sparse.bsr_array((values, pattern.columns, pattern.starts), shape).tocsr(True)
+    parts = [_entries(stored, rows) for rows in stored.chunks()] or [_entries(stored, range(0))]
+    return scipy.sparse.vstack(parts, format="csr")
+
+
+def _entries(stored: Stored, rows: range) -> Any:
+    """Some block rows as a CSR array with no repeats or zeros, in float32 or wider."""
+    pattern, block, dtype = stored.pattern, stored.block_size, stored.pool.dtype.newbyteorder("=")
+    starts = pattern.starts[rows.start : rows.stop + 1]
+    values = stored.blocks(range(starts[0], starts[-1]))
+    values = values.astype(dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype, copy=False)
+    by_blocks = (values, pattern.columns[starts[0] : starts[-1]], starts - starts[0])
+    shape = (len(rows) * block, pattern.width * block)
+    found = scipy.sparse.bsr_array(by_blocks, shape).tocsr(copy=True)
     found.sum_duplicates()
     found.eliminate_zeros()
-    found.resize(stored.shape)
-    return found
+    found.resize(min(shape[0], stored.shape[0] - rows.start * block), stored.shape[1])
+    return found.copy()  # without the room of the zeros
 
 
 def _checked(matrix: Any, source: str) -> Any:
@@ -115,7 +122,13 @@ def _checked(matrix: Any, source: str) -> Any:
         line, (height, width) = _lines(matrix)
         if len(matrix.indptr) != height + 1 or len(matrix.indices) != len(matrix.data):
             raise InvalidInput(f"{source} is damaged: its arrays have the wrong lengths")
-        check_pattern(source, line, matrix.indptr, matrix.indices, width)
+        used = slice(max(0, matrix.indptr[-1]))  # SciPy allows spare room after the last line
+        check_pattern(source, line, matrix.indptr, matrix.indices[used], width)
+        matrix = copy.copy(matrix)
+        matrix.indices, matrix.data = matrix.indices[used], matrix.data[used]
+    if not matrix.dtype.isnative:
+        matrix = copy.copy(matrix)
+        matrix.data = matrix.data.astype(matrix.dtype.newbyteorder("="))
     return matrix
 
 

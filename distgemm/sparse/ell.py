@@ -45,7 +45,7 @@ def from_slots(col_indices: Any, values: Any, shape: Any, base: int = 0) -> Stor
     spots = None if used.all() else np.flatnonzero(used)
     starts = np.append(0, np.cumsum(used.sum(axis=1)))
     pattern = Pattern.of(starts, indices[used].astype(np.int64) - base, spots, width)
-    pool = _trimmed(values.reshape(indices.size, block, block), pattern, shape)
+    pool = values.reshape(indices.size, block, block)
     return Stored(shape, pool, pattern, indices.shape[1], spots)
 
 
@@ -127,23 +127,6 @@ def _check_padding(stored: Stored, spec: Spec) -> None:
         )
 
 
-def _trimmed(pool: HostArray, pattern: Pattern, shape: Shape) -> HostArray:
-    """`pool` with zeros beyond `shape`, which takes a copy only if it has other values there."""
-    block = pool.shape[-1]
-    rows, columns = (length % block for length in shape)
-    parts: list[Any] = []
-    if rows:
-        last_row = range(pattern.starts[-2], pattern.blocks)
-        parts.append(np.s_[pattern.located(last_row), rows:])
-    if columns:
-        parts.append(np.s_[pattern.located()[pattern.columns == pattern.width - 1], :, columns:])
-    if any(np.any(pool[part] != 0) for part in parts):
-        pool = np.array(pool)
-        for part in parts:
-            pool[part] = 0
-    return pool
-
-
 def _value_axes(layout: Any, direction: Any, index_base: Any) -> Shape:
     for name, value, choices in (
         ("layout", layout, tuple(_LAYOUTS)),
@@ -157,6 +140,8 @@ def _value_axes(layout: Any, direction: Any, index_base: Any) -> Shape:
 
 
 def as_array(name: str, value: Any) -> HostArray:
+    if hasattr(value, "tocsr"):
+        raise InvalidInput(f"{name} is a sparse matrix; use BlockEll.from_scipy")
     try:
         given = value if isinstance(value, np.ndarray) else np.asarray(value)
     except (ValueError, TypeError) as error:

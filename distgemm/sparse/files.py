@@ -45,17 +45,13 @@ def opened(path: str, source: str) -> Iterator[BinaryIO]:
 
 def _npz(file: BinaryIO, source: str, start: bytes) -> Any:
     try:
+        # NumPy checks a member's checksum only if its header leads it to read all of it.
+        with zipfile.ZipFile(file) as archive:
+            if member := archive.testzip():
+                raise ValueError(f"{member} does not match its checksum")
+        file.seek(0)
         return scipy.sparse.load_npz(file)
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        EOFError,
-        RuntimeError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except Exception as error:  # SciPy and NumPy raise a dozen kinds for bad contents
         raise InvalidInput(
             f"{source} is damaged, or not from scipy.sparse.save_npz ({error}); write it again"
         ) from None

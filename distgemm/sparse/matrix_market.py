@@ -69,7 +69,9 @@ class _Reader:
         words = self._next_line(comments=False).lower().split()
         if words[:2] != ["%%matrixmarket", "matrix"] or len(words) != 5:
             self._refuse(
-                self._done, "it is not like '%%MatrixMarket matrix coordinate real general'"
+                self._done,
+                "it is not like '%%MatrixMarket matrix coordinate real general'; give a Matrix "
+                "Market file, plain or gzipped, SciPy's .npz or a saved BlockEll",
             )
         for word, choices in zip(
             words[2:], (("coordinate", "array"), _FIELDS, _SYMMETRIES), strict=True

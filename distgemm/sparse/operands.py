@@ -46,4 +46,7 @@ def operands_of(matrix: BlockEll, transposed: bool) -> dict[str, Operand]:
 
     arrays = (pattern.starts, pattern.columns, pattern.places)
     indices = [operand(array) for array in arrays if array is not None]
-    return {"a": operand(stored.pool), "pattern": PatternOperand(pattern, indices)}
+    return {
+        "a": operand(stored.multipliable(transposed)),
+        "pattern": PatternOperand(pattern, indices),
+    }

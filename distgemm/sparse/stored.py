@@ -1,17 +1,20 @@
 """What a block-ELL matrix holds, and the checks of its indices."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from distgemm.dtypes import INT64, DType, HostArray, Spec
+from distgemm.dtypes import INT64, DType, HostArray, Spec, is_integer
 from distgemm.errors import InvalidInput
 from distgemm.geometry import Shape, ceil_div
 from distgemm.ops.pattern import Pattern
 from distgemm.storage.allocation import check_fits
 from distgemm.units import parse_count
+
+_CHUNK_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +22,7 @@ class Stored:
     """Padding takes no room unless the caller's own array has it."""
 
     shape: tuple[int, int]
-    pool: HostArray  # (place, row, column); elements beyond `shape` are zero
+    pool: HostArray  # (place, row, column); elements beyond `shape` may hold anything
     pattern: Pattern
     slots: int
     spots: HostArray | None = None  # of each block among all slots; None if padding comes last
@@ -37,10 +40,45 @@ class Stored:
         return self.by_columns or self.pattern.transposed()
 
     def blocks(self, cut: range | None = None) -> HostArray:
-        """Those of the pattern, or some of them, in its order."""
-        if self.pattern.places is None:
-            return self.pool if cut is None else self.pool[cut.start : cut.stop]
-        return self.pool[self.pattern.located(cut)]
+        """Those of the pattern, or some of them, in its order and with zeros beyond `shape`."""
+        pattern, cut = self.pattern, range(self.pattern.blocks) if cut is None else cut
+        rows, columns = (length % self.block_size for length in self.shape)
+        if pattern.places is not None:
+            found = self.pool[pattern.located(cut)]
+        else:
+            found = np.array(self.pool[cut.start : cut.stop], copy=bool(rows or columns) or None)
+        if rows:
+            found[max(0, pattern.starts[-2] - cut.start) :, rows:] = 0
+        if columns:
+            found[pattern.columns[cut.start : cut.stop] == pattern.width - 1, :, columns:] = 0
+        return found
+
+    def chunks(self) -> Iterator[range]:
+        """Runs of block rows with a bounded number of elements, or with one block row."""
+        starts, top = self.pattern.starts, 0
+        most = max(1, _CHUNK_ELEMENTS // self.block_size**2)
+        while top < self.pattern.height:
+            bottom = int(np.searchsorted(starts, starts[top] + most, "right")) - 1
+            rows = range(top, max(top + 1, min(bottom, top + most)))
+            yield rows
+            top = rows.stop
+
+    def multipliable(self, transposed: bool) -> HostArray:
+        """`pool`, or a copy if it has an infinity or NaN beyond `shape`, where it meets zeros."""
+        pattern = self.transposed_pattern if transposed else self.pattern
+        terms = self.shape[not transposed] % self.block_size
+        if not terms or is_integer(self.pool.dtype):
+            return self.pool
+        last = np.flatnonzero(pattern.columns == pattern.width - 1)
+        places = last if pattern.places is None else pattern.places[last]
+        beyond = np.s_[places, terms:] if transposed else np.s_[places, :, terms:]
+        if np.isfinite(self.pool[beyond]).all():
+            return self.pool
+        advice = "set the values beyond its shape to zero"
+        check_fits("a copy of the sparse matrix", Spec(self.pool.shape, self.pool.dtype), advice)
+        copy = np.array(self.pool)
+        copy[beyond] = 0
+        return copy
 
     def packed_spots(self) -> HostArray:
         """Where the blocks would be among all slots with the padding last."""
@@ -56,7 +94,10 @@ def compact(shape: Shape, pool: HostArray, starts: HostArray, columns: HostArray
 
 
 def matrix_shape(shape: Any) -> tuple[int, int]:
-    if not isinstance(shape, tuple | list | np.ndarray) or np.shape(shape) != (2,):
+    if (
+        not isinstance(shape, tuple | list | np.ndarray)
+        or len(np.atleast_1d(np.array(shape, object))) != 2
+    ):
         raise InvalidInput(f"shape is {shape!r}; give the numbers of rows and columns")
     rows, columns = (parse_count("a length of shape", n, least=0, most=2**62) for n in shape)
     return rows, columns

@@ -53,9 +53,11 @@ def resolve(name: str, value: Any) -> Operand:
 
 
 def as_path(name: str, value: "str | os.PathLike[Any]") -> str:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise InvalidInput(f"{name} is a {type(value).__name__}; give a path")
     path = os.fsdecode(value)
     if not path or "\0" in path:
-        raise InvalidInput(f"{name} is {path!r}, which is not a path; give the name of a .npy file")
+        raise InvalidInput(f"{name} is {path!r}, which is not a path; give the name of a file")
     return path
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Box
-from distgemm.ops.pattern import Pattern, Strip
+from distgemm.ops.pattern import Pattern
 from distgemm.regions import Region, copy_region
 from distgemm.storage.base import Access, Store
 from distgemm.storage.borrower import Borrower
@@ -61,11 +61,14 @@ class _PatternAccess:
     dtypes: tuple[DType, ...]
     opened: contextlib.ExitStack
 
-    def strip(self, rows: range) -> Strip:
-        starts = self._values(0, range(rows.start, rows.stop + 1))
-        blocks = range(starts[0], starts[-1])
-        places = self._values(2, blocks) if self.arrays[2:] else np.arange(starts[0], starts[-1])
-        return Strip(np.diff(starts), self._values(1, blocks), places)
+    def starts_of(self, rows: range) -> HostArray:
+        return self._values(0, range(rows.start, rows.stop + 1))
+
+    def columns_of(self, blocks: range) -> HostArray:
+        return self._values(1, blocks)
+
+    def located(self, blocks: range) -> HostArray:
+        return self._values(2, blocks) if self.arrays[2:] else np.arange(blocks.start, blocks.stop)
 
     def window(self, box: Box) -> None:
         return None
@@ -81,6 +84,5 @@ class _PatternAccess:
 
     def _values(self, number: int, cut: range) -> HostArray:
         values = np.empty(len(cut), self.dtypes[number])
-        if cut:
-            self.arrays[number].read((cut,), values)
+        self.arrays[number].read((cut,), values)
         return values

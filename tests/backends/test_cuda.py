@@ -15,7 +15,16 @@ import distgemm as dg
 from distgemm.planning import slots
 from distgemm.planning.cuts import Grid
 from distgemm.runtime import gpus
-from tests.support import WORKERS, assert_close, assert_product, error, random, run_with_cuts, wide
+from tests.support import (
+    ROOT,
+    WORKERS,
+    assert_close,
+    assert_product,
+    error,
+    random,
+    run_with_cuts,
+    wide,
+)
 
 VARIANTS = {
     "blocks.cu": [
@@ -181,3 +190,20 @@ def test_tiles_large_enough_to_run_as_two_halves(engine, rng, dtype, order, opti
         out[...] = 77
         run_with_cuts(engine, "gemm", operands, {**options, "out": out}, cuts)
         assert np.array_equal(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize(
+    ("tool", "fault"),
+    [("memcheck", False), ("racecheck", False), ("synccheck", False), ("memcheck", True)],
+)
+def test_compute_sanitizer_finds_only_a_planted_fault(tool, fault):
+    ours = "regex=^(multiply_blocks|take|add_rows|expand|gather|combine_float|combine_integer)$"
+    command = ["compute-sanitizer", "--tool", tool, "--kernel-name", ours, "--error-exitcode", "9"]
+    command += ["--report-api-errors", "no", sys.executable, "-m", "tests.backends.sanitized"]
+    done = subprocess.run(
+        [*command, *["--short"] * fault], cwd=ROOT, capture_output=True, text=True
+    )
+    assert bool(done.returncode) == fault, done.stdout + done.stderr
+    assert ("Invalid __global__ read" if fault else "84 right") in done.stdout

@@ -146,6 +146,7 @@ def test_spmm_of_a_saved_matrix(cluster):
     b = wide(np.load("b.npy"))
     assert_close(np.load("c.npy"), np.load("a.npy")[0] @ b - b, "f4")
     assert done.stderr == ""
+    assert "would replace" in run("spmm a.bell b.npy -o a.bell", 2).stderr
     assert "also an operand" in run("spmm a.bell b.npy -o c.npy --report a.bell", 2).stderr
 
 

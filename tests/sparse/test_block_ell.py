@@ -109,6 +109,28 @@ def test_values_are_shared_but_indices_are_not():
             copy[...] = 0
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize("flag", ["N", "T"])
+def test_later_values_beyond_the_shape_have_no_effect(api, tmp_path, flag):
+    matrix = BlockEll.from_dense(np.full((3, 3), 0.5), 2)
+    matrix.values[...] = 1 / matrix.values
+    matrix.save(tmp_path / "m")
+    for given in (matrix, tmp_path / "m"):
+        assert api.spmm(given, np.ones(3), trans_a=flag).tolist() == [6, 6, 6]
+    assert matrix.to_buffers(layout="row-major")[1].sum() == 18
+
+
+def test_repeats_are_added_before_rounding():
+    assert BlockEll([[0] * 1000], np.ones((1, 1000, 1, 1), bfloat16), (1, 1)).to_dense() == 1000
+
+
+def test_scipy_matrices_with_spare_room_or_swapped_bytes():
+    matrix = scipy.sparse.csr_array(EXAMPLE)
+    matrix.indices = np.append(matrix.indices, matrix.indices[:1] + 99)
+    matrix.data = np.append(matrix.data, 1).astype(">f4")
+    same(BlockEll.from_scipy(matrix, 2).to_dense(), EXAMPLE)
+
+
 def test_one_dense_row_in_a_huge_matrix_needs_no_padding(engine, rng, tmp_path):
     n = 1_000_000
     arrow = scipy.sparse.vstack(
@@ -165,6 +187,9 @@ def buffers(indices, length, **options):
         (lambda: BlockEll([[0], []], np.ones((2, 1, 1, 1)), (2, 2)), "not a regular array"),
         (lambda: BlockEll([[0]], np.ones((1, 1, 1, 1), bool), (1, 1)), "unsupported type bool"),
         (lambda: BlockEll([[0]], np.ones((1, 1, 1, 1)), 1), "shape is 1"),
+        (lambda: BlockEll([[0]], np.ones((1, 1, 1, 1)), (1, (1, 2))), "a length of shape"),
+        (lambda: BlockEll.from_dense(scipy.sparse.eye_array(2), 2), "from_scipy"),
+        (lambda: BlockEll.from_dense(EXAMPLE, 2).save(None), "give a path"),
         (lambda: BlockEll.from_dense(EXAMPLE, 0), "block_size is 0"),
         (lambda: BlockEll.from_dense(EXAMPLE[0], 2), "give a matrix"),
         (lambda: BlockEll.from_scipy(EXAMPLE, 2), "use from_dense"),

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -172,6 +173,26 @@ def test_larger_than_the_limit(limited, rng, kind, flag):
     assert engine.last_report.peak_bytes <= 4 * MiB < b.nbytes
     assert engine.last_report.traffic_bytes == pytest.approx(plan.traffic_bytes, rel=0.1)
     assert engine.last_report.flops == 2 * a.blocks * a.block_size**2 * b.shape[1]
+
+
+def test_a_plan_converts_a_scipy_matrix_to_its_own_block_size(engine):
+    matrix = scipy.sparse.eye_array(9)
+    plan = engine.plan("spmm", BlockEll.from_scipy(matrix, 4), dg.Spec(9, "f8"))
+    assert plan(2 * matrix, np.ones(9)).tolist() == [2] * 9
+
+
+def test_a_long_row_is_read_in_batches(limited, rng):
+    n = 4_000_000
+    values = rng.integers(-2, 3, (2, n // 2, 1, 1)).astype("f4")
+    a = BlockEll(rng.permutation(n).reshape(2, -1), values, (2, n))
+    b, engine = rng.integers(-2, 3, n).astype("f4"), limited(memory_limit=2 * MiB)
+    engine.client.run(tracemalloc.start)
+    try:
+        assert np.array_equal(engine.spmm(a, b), a.to_scipy() @ b)
+        peaks = [peak for _, peak in engine.client.run(tracemalloc.get_traced_memory).values()]
+    finally:
+        engine.client.run(tracemalloc.stop)
+    assert max(peaks) < 32 * MiB
 
 
 def test_a_killed_worker_changes_no_bit(rng):

@@ -1,6 +1,7 @@
 """The saved form, Matrix Market and SciPy's .npz."""
 
 import base64
+import contextlib
 import gzip
 import io
 import os
@@ -206,6 +207,17 @@ def test_npz(tmp_path, form):
     matrix = scipy.sparse.random_array((12, 8), density=0.3, format=form, rng=0)
     scipy.sparse.save_npz(tmp_path / "m.npz", matrix)
     np.testing.assert_array_equal(read(tmp_path / "m.npz"), matrix.toarray())
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_no_flipped_bit_of_an_npz_goes_unnoticed(tmp_path, compressed):
+    path, matrix = tmp_path / "m.npz", scipy.sparse.random_array((300, 300), density=0.05, rng=0)
+    scipy.sparse.save_npz(path, matrix.tocsr(), compressed)
+    whole = path.read_bytes()
+    for at in range(start := whole.index(b"data.npy"), start + 200):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :])
+        with contextlib.suppress(dg.InvalidInput):
+            assert np.array_equal(read(path), matrix.toarray())
 
 
 def test_other_damaged_files(tmp_path):

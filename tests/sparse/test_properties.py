@@ -29,7 +29,7 @@ def test_against_loops(engine, tmp_path, kind, seed):
 @pytest.mark.parametrize("name", MATRICES)
 def test_public_matrices(engine, test_data, rng, name, block_size):
     path = test_data / "mtx" / f"{name}.mtx"
-    matrix = scipy.io.mmread(path).tocsr()
+    matrix = scipy.io.mmread(path, spmatrix=False).tocsr()
     for flag, oriented in (("N", matrix), ("T", matrix.T), ("C", matrix.T.conj())):
         b = random(rng, (oriented.shape[1], 37), "f8")
         options = {"trans_a": flag, "block_size": block_size, "tasks": 3}

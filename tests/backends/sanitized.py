@@ -1,0 +1,84 @@
+"""Random problems on the GPU in this one process, with every buffer an allocation of its own.
+
+test_cuda.py runs it under compute-sanitizer. With `--short`, a buffer is too small on purpose.
+"""
+
+import sys
+from dataclasses import replace
+
+import cupy
+import numpy as np
+
+from distgemm.backends.cuda.backend import CudaBackend
+from distgemm.geometry import shape_of
+from distgemm.kernels.base import Setting
+from distgemm.kernels.table import make_kernel
+from distgemm.ops.sparse_scheme import Stepping
+from distgemm.regions import copy_region
+from distgemm.request import make_request
+from tests.conv import reference as conv
+from tests.places import assert_each_close
+from tests.sparse import reference as sparse
+
+
+def compute(backend, calculator, problem, step):
+    request = make_request(problem.op, problem.operands, problem.options)
+    op, sources = request.op, [operand.load() for operand in request.inputs()]
+    step = step if op.permitted(op.space, step) == op.space else op.depth
+    if op.name == "spmm":
+        fused = op.scheme(backend.abilities, op.space, step).can_fuse
+        op = replace(op, stepping=Stepping(8 * step, 1, fused))
+    sizes, kept = op.footprint(backend.abilities, op.space, step), []
+
+    def buffer(size):
+        kept.append(cupy.empty(size, np.uint8))
+        return kept[-1]
+
+    def view(port, shape, size):
+        return backend.view(buffer(size), shape, port.dtype, port.strides(shape, False))
+
+    def panel(number, region):
+        host = np.empty(shape_of(region), op.inputs[number].dtype)
+        copy_region(host, sources[number], region)
+        device = view(op.inputs[number], host.shape, sizes.panels[number])
+        calculator.stream.copy(device, host)
+        kept.append(host)  # until the copy is done
+        return kernel.prepare(number, device, buffer(sizes.prepared[number]))
+
+    scratch = list(map(buffer, sizes.scratch))
+    kernel = make_kernel(
+        op, Setting(backend.abilities, op.space, step, backend, calculator, scratch)
+    )
+    out = view(op.output, op.output.shape, sizes.output)
+    for work in kernel.steps(tuple(map(range, op.space)), sources):
+        regions = enumerate(work.regions)
+        kernel.step(work, out, [None if box is None else panel(i, box) for i, box in regions])
+    got = np.empty(out.shape, out.dtype)
+    calculator.stream.copy(got, out)
+    backend.synchronize()
+    return got
+
+
+def main():
+    cupy.cuda.set_allocator(None)
+    backend, rng = CudaBackend(), np.random.default_rng(0)
+    calculator = backend.calculator()
+    if "--short" in sys.argv:
+        shapes = ((16, 8), (1, 16, 16), (15, 8))
+        table = cupy.asarray(np.array([0, 0, 1], "i4"))
+        arrays = [cupy.empty(shape, "f2") for shape in shapes]
+        calculator.multiply_blocks(*arrays, table[None], table[:1], False)
+        backend.synchronize()
+        return
+    problems = [sparse.random_problem(rng, tensor_cores=number < 40) for number in range(60)]
+    problems += [
+        conv.random_problem(rng, op) for op in ["conv", "conv_transpose", "conv_integer"] * 8
+    ]
+    for problem in problems:
+        got = compute(backend, calculator, problem, int(rng.choice([1, 3, 100])))
+        assert_each_close(got, problem.exact, problem.size)
+    print(f"{len(problems)} right")
+
+
+if __name__ == "__main__":
+    main()
