@@ -8,7 +8,7 @@ from distgemm.ops.base import Method, Op, Port
 from distgemm.planning.cuts import Cuts, Grid
 from distgemm.planning.hardware import Hardware, Rates, Traits
 
-ISSUE_SECONDS = 400e-6  # Python's time to start one step, while the device works on others
+_ISSUE_SECONDS = 400e-6  # Python's time to start one step, while the device works on others
 CONTENTION = 0.15  # the part of that time by which it delays the copying threads
 _GAP_SECONDS = 15e-6  # what the device loses between two steps
 DISPATCH_SECONDS = 5e-3  # Dask's round trip
@@ -40,7 +40,7 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
         flops / (rates.flops(method) * _efficiency(grid, traits)),
         share * touched / traits.memory_bytes_per_second,
     )
-    overhead = share * steps * ISSUE_SECONDS
+    overhead = share * steps * _ISSUE_SECONDS
 
     tile_compute, tile_download = compute / share, download / share
     height, batches = min(order.band, share), grid.count(op.axes.batch)

@@ -18,7 +18,10 @@ from distgemm.planning.cuts import Cuts, Grid
 from distgemm.planning.hardware import Rates, Traits
 from distgemm.planning.strips import StripGrid, Strips, Tiles
 
-_BATCH_SECONDS, _ROUND_SECONDS = 250e-6, 40e-6  # Python's time to start one
+# Python's time for one of each. A strip is read from the pattern and sorted block by block, and
+# every step stages a table.
+_STRIP_SECONDS, _BLOCK_SECONDS, _STEP_SECONDS = 2e-3, 100e-9, 1e-3
+_BATCH_SECONDS, _ROUND_SECONDS = 250e-6, 40e-6
 # The fused kernel is bound by the L2 cache, or else reaches this share of the dense rate.
 _CACHE_BYTES_PER_SECOND, _FUSED_SHARE, _FUSED_COLUMNS = 8e12, 0.5, 256
 _FUSED_TERM_SECONDS = 8e-9  # a block row's terms follow one another
@@ -64,7 +67,8 @@ class Candidate:
         by_strip, launching = self._kernels(traits, rates)
         compute, count = tiles.sums(by_strip, starts), np.diff(starts)
         steps = tiles.sums(self.steps * tiles.across, starts)
-        overhead = steps * cost.ISSUE_SECONDS + tiles.sums(launching, starts)
+        sorting = tiles.touched(_STRIP_SECONDS + strips.blocks * _BLOCK_SECONDS, starts)
+        overhead = sorting + steps * _STEP_SECONDS + tiles.sums(launching, starts)
 
         first_tile = sum(self.cuts.footprint.panels[:2]) * self.steps[0] / rates.link_bytes
         head = np.minimum(upload, first_tile)
@@ -74,7 +78,9 @@ class Candidate:
             head + compute / count + download,
             overhead,
         )
-        times = np.max(bounds, axis=0) + cost.CONTENTION * overhead
+        stages = np.array([compute, upload, download, overhead])
+        hidden = stages.sum(axis=0) - stages.max(axis=0)  # but never wholly
+        times = np.max(bounds, axis=0) + cost.CONTENTION * hidden
         if traits.copies_steal_time:
             times += (upload + download + overhead) / 2
         last = int(times.argmax())

@@ -199,8 +199,8 @@ def test_tiles_large_enough_to_run_as_two_halves(engine, rng, dtype, order, opti
     [("memcheck", False), ("racecheck", False), ("synccheck", False), ("memcheck", True)],
 )
 def test_compute_sanitizer_finds_only_a_planted_fault(tool, fault):
-    ours = "regex=^(multiply_blocks|take|add_rows|expand|gather|combine_float|combine_integer)$"
-    command = ["compute-sanitizer", "--tool", tool, "--kernel-name", ours, "--error-exitcode", "9"]
+    """cuBLAS is checked too: racecheck crashes in an int8 kernel of it that a filter leaves out."""
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
     command += ["--report-api-errors", "no", sys.executable, "-m", "tests.backends.sanitized"]
     done = subprocess.run(
         [*command, *["--short"] * fault], cwd=ROOT, capture_output=True, text=True
