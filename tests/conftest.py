@@ -13,6 +13,9 @@ import pytest
 import distgemm as dg
 from tests.support import BACKEND, WORKERS
 
+# For the clusters that tests start themselves. Dask's profiler can deadlock early Python 3.11.
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
+
 
 def pytest_report_header():
     return f"distgemm: {WORKERS} {BACKEND} worker(s)"

@@ -1,8 +1,10 @@
 """Plans, reports, jobs and shared arrays."""
 
+import asyncio
 import gc
 import json
 import os
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ import psutil
 import pytest
 
 import distgemm as dg
+from distgemm.runtime.driver import Driver
 from tests.support import BACKEND, WORKERS, assert_close, assert_product, random, wait_until, wide
 
 REPORT_KEYS = {
@@ -217,3 +220,22 @@ def test_a_dropped_engine_closes_itself(engine):
     assert all(name in found for found in engine.client.run(stations).values())
     del other
     wait_until(lambda: not any(name in found for found in engine.client.run(stations).values()), 20)
+
+
+def test_cancelling_while_dask_fetches_a_result_spares_the_client(monkeypatch):
+    """Dask's fetches share one request, and all later ones fail if that is cancelled early."""
+    a, fetching = np.ones((64, 64)), threading.Event()
+    with dg.Engine(backend="cpu", workers=1) as engine:
+        fetch = engine.client._gather_remote
+
+        async def slow(*arguments):
+            fetching.set()
+            await asyncio.sleep(1)
+            return await fetch(*arguments)
+
+        monkeypatch.setattr(engine.client, "_gather_remote", slow)
+        monkeypatch.setattr(Driver, "_hear", lambda *_: None)  # as for a worker on another host
+        job = engine.submit("matmul", a, a, tasks=4)
+        assert fetching.wait(30)
+        assert job.cancel()
+        assert np.all(engine.matmul(a, a) == 64)

@@ -31,7 +31,7 @@ class _Attempt:
     number: int
     task: int
     worker: str
-    waiter: "asyncio.Task[None] | None" = None
+    waiter: "asyncio.Task[None] | None" = None  # for as long as it may be cancelled
 
 
 class Driver:
@@ -195,6 +195,9 @@ class Driver:
                 workers=[attempt.worker],
                 priority=-task,
             )
+            await future.exception()
+            # Dask fetches results in shared requests. Cancelling one would fail all later ones.
+            attempt.waiter = None
             outcome = await future
         except (Exception, asyncio.CancelledError) as error:
             outcome = error
