@@ -16,7 +16,6 @@ from distgemm.ops.pattern import SparseSpec
 from distgemm.ops.spmm import Spmm
 from distgemm.ops.table import operation
 from distgemm.planning.plan import MOST_TASKS
-from distgemm.sparse.operands import as_block_ell, operands_of
 from distgemm.storage.operands import Operand, resolve
 from distgemm.storage.outputs import Output, resolve_output
 from distgemm.units import parse_count
@@ -81,6 +80,9 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
             if key in required:
                 raise InvalidInput(f"{name} needs the operand {key}; give an array or a path")
         elif key == entry.sparse:
+            # Imported here, because SciPy is slow to load and dense operations do without it.
+            from distgemm.sparse.operands import as_block_ell, operands_of
+
             matrix = as_block_ell(key, value, keywords.get("block_size"))
             specs[key] = SparseSpec(matrix)
         elif isinstance(value, Spec):

@@ -99,7 +99,7 @@ class BlockEll:
 
     @property
     def dtype(self) -> DType:
-        return dtypes.supported("values", self._stored.pool.dtype)
+        return self._stored.dtype
 
     @property
     def block_size(self) -> int:

@@ -55,7 +55,7 @@ def from_dense(a: Any, block_size: Any) -> Stored:
 
 
 def to_dense(stored: Stored) -> HostArray:
-    spec = Spec(stored.shape, stored.pool.dtype)
+    spec = Spec(stored.shape, stored.dtype)
     check_fits("the dense matrix", spec, "use to_scipy")
     dense = np.zeros(spec.shape, spec.dtype)
     for rows in stored.chunks():
@@ -88,11 +88,13 @@ def to_scipy(stored: Stored) -> Any:
 
 def _entries(stored: Stored, rows: range) -> Any:
     """Some block rows as a CSR array with no repeats or zeros, in float32 or wider."""
-    pattern, block, dtype = stored.pattern, stored.block_size, stored.pool.dtype.newbyteorder("=")
-    starts = pattern.starts[rows.start : rows.stop + 1]
-    values = stored.blocks(range(starts[0], starts[-1]))
-    values = values.astype(dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype, copy=False)
-    by_blocks = (values, pattern.columns[starts[0] : starts[-1]], starts - starts[0])
+    pattern, block, dtype = stored.pattern, stored.block_size, stored.dtype
+    starts = pattern.starts_of(rows)
+    cut = range(starts[0], starts[-1])
+    values = stored.blocks(cut).astype(
+        dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype, copy=False
+    )
+    by_blocks = (values, pattern.columns_of(cut), starts - starts[0])
     shape = (len(rows) * block, pattern.width * block)
     found = scipy.sparse.bsr_array(by_blocks, shape).tocsr(copy=True)
     found.sum_duplicates()

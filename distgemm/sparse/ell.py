@@ -103,9 +103,8 @@ def padded_indices(stored: Stored, base: int, dtype: DType) -> HostArray:
 def padded_values(stored: Stored, order: Shape = (0, 1, 2, 3)) -> HostArray:
     """With zeros in padded slots, and its axes stored in `order`."""
     shape = (stored.pattern.height, stored.slots, stored.block_size, stored.block_size)
-    dtype = stored.pool.dtype.newbyteorder("=")
-    _check_padding(stored, Spec(shape, dtype))
-    values = np.zeros([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+    _check_padding(stored, Spec(shape, stored.dtype))
+    values = np.zeros([shape[axis] for axis in order], stored.dtype).transpose(np.argsort(order))
     values[_places(stored)] = stored.blocks()
     return values
 

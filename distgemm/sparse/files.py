@@ -28,7 +28,10 @@ def read(path: str, source: str, block_size: Any) -> Stored:
             return saved.load(file, source, mapped=True)
         if start.startswith(_NPY):
             raise InvalidInput(f"{source} is a dense array; use matmul, or BlockEll.from_dense")
-        matrix = (_npz if start.startswith(_ZIP) else _matrix_market)(file, source, start)
+        if start.startswith(_ZIP):
+            matrix = _npz(file, source)
+        else:
+            matrix = _matrix_market(file, source, gzipped=start.startswith(_GZIP))
     return conversions.from_scipy(matrix, block_size, source)
 
 
@@ -43,7 +46,7 @@ def opened(path: str, source: str) -> Iterator[BinaryIO]:
         raise InvalidInput(f"{source} cannot be read: {error.strerror or error}") from None
 
 
-def _npz(file: BinaryIO, source: str, start: bytes) -> Any:
+def _npz(file: BinaryIO, source: str) -> Any:
     try:
         # NumPy checks a member's checksum only if its header leads it to read all of it.
         with zipfile.ZipFile(file) as archive:
@@ -57,8 +60,8 @@ def _npz(file: BinaryIO, source: str, start: bytes) -> Any:
         ) from None
 
 
-def _matrix_market(file: BinaryIO, source: str, start: bytes) -> Any:
-    raw: Any = gzip.GzipFile(fileobj=file) if start.startswith(_GZIP) else file
+def _matrix_market(file: BinaryIO, source: str, gzipped: bool) -> Any:
+    raw: Any = gzip.GzipFile(fileobj=file) if gzipped else file
     try:
         with io.TextIOWrapper(raw, "utf-8-sig", errors="replace") as text:
             return matrix_market.read(text, source)

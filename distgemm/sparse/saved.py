@@ -57,10 +57,14 @@ class _Section(NamedTuple):
         return self.offset + self.length * self.item_bytes
 
     @property
-    def pieces(self) -> range:
+    def firsts(self) -> range:
         """The first item of each run that has a checksum."""
         size = min(max((self.end - self.offset) // _PIECES, _PIECE_BYTES[0]), _PIECE_BYTES[1])
         return range(0, self.length, ceil_div(size, self.item_bytes))
+
+    def pieces(self) -> Iterator[range]:
+        firsts = self.firsts
+        return (range(first, min(first + firsts.step, self.length)) for first in firsts)
 
     def within(self, data: HostArray) -> HostArray:
         return data[self.offset : self.end].view(self.dtype).reshape(self.length, *self.item)
@@ -82,16 +86,20 @@ def _sections(header: _Header) -> tuple[dict[str, _Section], _Section]:
     ):
         found[name] = _Section(offset, count, dtype, item)
         offset = round_up(found[name].end, _ALIGNMENT_BYTES)
-    pieces = sum(len(section.pieces) for section in found.values())
+    pieces = sum(len(section.firsts) for section in found.values())
     return found, _Section(offset, pieces, np.dtype(np.uint32), ())
 
 
 def save(stored: Stored, given: str) -> None:
     path, pattern, spots = replacing.check_file("path", given), stored.pattern, stored.spots
     keeps_spots = spots is not None and not np.array_equal(spots, stored.packed_spots())
-    dtype = stored.pool.dtype.newbyteorder("=").name
     header = _Header(
-        *stored.shape, stored.block_size, dtype, pattern.blocks, stored.slots, keeps_spots
+        *stored.shape,
+        stored.block_size,
+        stored.dtype.name,
+        pattern.blocks,
+        stored.slots,
+        keeps_spots,
     )
     sections, checksums = _sections(header)
     replacing.check_space(os.path.dirname(path), "the saved matrix", checksums.end)
@@ -122,9 +130,8 @@ def _part(array: HostArray | None, cut: range) -> HostArray:
 
 def _write(file: BinaryIO, section: _Section, read: Callable[[range], HostArray]) -> Iterator[int]:
     file.seek(section.offset)
-    for start in section.pieces:
-        piece = read(range(start, min(start + section.pieces.step, section.length)))
-        data = np.ascontiguousarray(piece, section.dtype).reshape(-1).view(np.uint8).data
+    for cut in section.pieces():
+        data = np.ascontiguousarray(read(cut), section.dtype).reshape(-1).view(np.uint8).data
         file.write(data)
         yield zlib.crc32(data)
 
@@ -151,11 +158,11 @@ def load(file: BinaryIO, source: str, mapped: bool) -> Stored:
     check_pattern(source, "block column", column_starts, places, header.blocks)
     expected = iter(checksums.within(data).tolist())
     for name, section in sections.items():
-        for start in section.pieces:
-            piece = arrays[name][start : start + section.pieces.step]
+        for cut in section.pieces():
+            piece = _part(arrays[name], cut)
             if zlib.crc32(piece.reshape(-1).view(np.uint8).data) != next(expected):
                 raise InvalidInput(
-                    f"{source} is damaged: the {name} of {_lines(name, arrays, start, len(piece))} "
+                    f"{source} is damaged: the {name} of {_lines(name, arrays, cut)} "
                     "do not match their checksum; copy or save it again"
                 )
             if mapping is not None and piece.nbytes >= MiB:
@@ -203,10 +210,10 @@ def _first_missing(sections: dict[str, _Section], data: HostArray) -> str:
     )
 
 
-def _lines(name: str, arrays: dict[str, HostArray], start: int, count: int) -> str:
+def _lines(name: str, arrays: dict[str, HostArray], cut: range) -> str:
     by_columns = name in ("column_starts", "rows", "places")
     starts = arrays["column_starts" if by_columns else "starts"]
-    ends = (start, start + count - 1)
+    ends = (cut[0], cut[-1])
     first, last = (
         min(i, len(starts) - 2) if "starts" in name else line_of(starts, i) for i in ends
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distgemm.dtypes import INT64, DType, HostArray, Spec, is_integer
+from distgemm.dtypes import INT64, DType, HostArray, Spec, is_integer, supported
 from distgemm.errors import InvalidInput
 from distgemm.geometry import Shape, ceil_div
 from distgemm.ops.pattern import Pattern
@@ -32,6 +32,11 @@ class Stored:
     @property
     def block_size(self) -> int:
         return int(self.pool.shape[-1])
+
+    @property
+    def dtype(self) -> DType:
+        """In this machine's byte order."""
+        return supported("values", self.pool.dtype)
 
     @cached_property
     def transposed_pattern(self) -> Pattern:
@@ -94,12 +99,10 @@ def compact(shape: Shape, pool: HostArray, starts: HostArray, columns: HostArray
 
 
 def matrix_shape(shape: Any) -> tuple[int, int]:
-    if (
-        not isinstance(shape, tuple | list | np.ndarray)
-        or len(np.atleast_1d(np.array(shape, object))) != 2
-    ):
+    lengths = shape.tolist() if isinstance(shape, np.ndarray) else shape
+    if not isinstance(lengths, tuple | list) or len(lengths) != 2:
         raise InvalidInput(f"shape is {shape!r}; give the numbers of rows and columns")
-    rows, columns = (parse_count("a length of shape", n, least=0, most=2**62) for n in shape)
+    rows, columns = (parse_count("a length of shape", n, least=0, most=2**62) for n in lengths)
     return rows, columns
 
 
