@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         matmul_integer,
         spmm,
     )
+    from distgemm.resident import Resident
     from distgemm.runtime.job import Job
     from distgemm.sparse.block_ell import BlockEll
 
@@ -44,6 +45,7 @@ __all__ = [
     "JobFailed",
     "Plan",
     "Report",
+    "Resident",
     "Spec",
     "blas",
     "conv",
@@ -62,6 +64,7 @@ _MODULES = {
     "Job": "runtime.job",
     "Plan": "engine",
     "Report": "events",
+    "Resident": "resident",
     "Spec": "dtypes",
     "conv": "functions",
     "conv_integer": "functions",

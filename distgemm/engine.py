@@ -4,34 +4,42 @@ import contextlib
 import math
 import numbers
 import threading
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from distributed import Client
 
+from distgemm.chunks import Chunks
 from distgemm.dtypes import HostArray, Spec
-from distgemm.errors import InvalidInput
+from distgemm.errors import DoesNotFit, InvalidInput
 from distgemm.events import Listener, Report
+from distgemm.formats.table import resolve_output
+from distgemm.locations import Location
 from distgemm.monitor.progress import ProgressBar, is_terminal
 from distgemm.operations import Operations
-from distgemm.ops.pattern import SparseSpec
 from distgemm.ops.spmm import Spmm
 from distgemm.planning import plan as planning
-from distgemm.planning.sparse_search import make_sparse_plan
-from distgemm.request import RUN_OPTIONS, Request, make_request
+from distgemm.planning.planner import plan_for
+from distgemm.request import RUN_OPTIONS, Request, is_sparse, make_request, resolve_operand
+from distgemm.resident import Resident, ResidentOperand, pieces_of
 from distgemm.runtime.connection import connect
 from distgemm.runtime.crew import Wishes
-from distgemm.runtime.job import Job
+from distgemm.runtime.execution import Execution, Kept
+from distgemm.runtime.job import Job, Work
 from distgemm.runtime.lifetime import Lifetime
 from distgemm.runtime.transfers import LEAST_HOST_BYTES
 from distgemm.storage.allocation import shared_array
+from distgemm.storage.operands import Operand
 from distgemm.storage.outputs import Output
-from distgemm.units import format_bytes, parse_bytes, parse_count
+from distgemm.units import GiB, MiB, format_bytes, parse_bytes, parse_count
 
 BACKENDS = ("auto", "cuda", "cpu")
 _LONG_JOB_SECONDS = 1.0
+_LAZY_MEMORY_BYTES, _LAZY_INPUT_BYTES = {"cuda": GiB, "cpu": 256 * MiB}, 512 * MiB
+_LEAST_MEMORY_SHARE = 8
 
 
 class Engine(Operations):
@@ -45,6 +53,7 @@ class Engine(Operations):
         memory_limit: Working memory of one worker, in bytes or as in "4GiB".
         host_memory_limit: Staging memory of one worker.
         wait_seconds: How long to wait for workers, at the start and when all have been lost.
+        protocol: Dask's protocol in an embedded cluster, "tcp" or "ucx".
     """
 
     def __init__(
@@ -56,11 +65,12 @@ class Engine(Operations):
         host_memory_limit: int | str | None = None,
         *,
         wait_seconds: float = 120,
+        protocol: str | None = None,
     ) -> None:
         wishes = _wishes(backend, workers, memory_limit, host_memory_limit, wait_seconds)
         self.last_report: Report | None = None
         with contextlib.ExitStack() as cleanup:
-            self._crew = connect(cluster, wishes, cleanup)
+            self._crew = connect(cluster, wishes, protocol, cleanup)
             self._lifetime = Lifetime(self, cleanup.pop_all())
 
     @property
@@ -74,18 +84,43 @@ class Engine(Operations):
 
     def submit(self, op: str, /, *operands: Any, **options: Any) -> Job:
         """Start an operation and return at once. Bad input is raised here."""
-        job = self._job(make_request(op, operands, options))
-        threading.Thread(target=self._see_through, args=(job,), name="distgemm-job").start()
+        request = make_request(op, operands, options)
+        job = self._job(request)
+        arguments = (job, not request.is_lazy)
+        threading.Thread(target=self._see_through, args=arguments, name="distgemm-job").start()
         return job
 
     def plan(self, op: str, /, *operands: Any, **options: Any) -> "Plan":
         """Plan an operation without moving data. A `Spec` can stand in for a dense operand."""
         request = make_request(op, operands, options)
-        output = None if options.get("out") is None else request.output()
+        result = Kept.location if request.keeps else Location()
+        if options.get("out") is not None:
+            result = request.output().location
         defaults = (dict(request.specs), dict(request.keywords))
         if isinstance(request.op, Spmm):
             defaults[1]["block_size"] = request.op.block_size
-        return Plan(**vars(self._plan(request, output)), _engine=self, _defaults=defaults)
+        return Plan(**vars(self._plan(request, result)), _engine=self, _defaults=defaults)
+
+    def put(self, a: Any, *, tasks: int = 1, block_size: int | None = None) -> Resident:
+        """Any operand, spread over the workers in at least `tasks` pieces, and kept there.
+
+        `block_size` is for a sparse matrix that is converted, as in `spmm`.
+        """
+        least, sparse = parse_count("tasks", tasks, most=planning.MOST_TASKS), None
+        source: Operand
+        if isinstance(a, Resident):
+            source, sparse = a._operand("a"), a._sparse
+        elif block_size is not None or is_sparse(a):
+            from distgemm.sparse.operands import as_block_ell, taken_apart
+
+            source, spec, rebuilt = taken_apart(as_block_ell("a", a, block_size))
+            sparse = (spec, rebuilt)
+        else:
+            source = resolve_operand("a", a)
+        self._check([source])
+        chunks = pieces_of(source.spec, self.backend, self._crew.hardware().workers, least)
+        found: Resident = self._copy("put", source, chunks, self._kept(source.spec.nbytes, sparse))
+        return found
 
     def empty(self, shape: int | Iterable[int], dtype: Any = np.float64) -> HostArray:
         """A NumPy array that the workers of this host reach without a copy."""
@@ -104,35 +139,99 @@ class Engine(Operations):
     def __repr__(self) -> str:
         return f"<Engine: {self.backend}{', closed' if self._lifetime.ended else ''}>"
 
-    def _plan(self, request: Request, output: Output | None) -> planning.Plan:
+    @property
+    def _closed(self) -> bool:
+        return self._lifetime.ended
+
+    @property
+    def _id(self) -> str:
+        return self._crew.engine
+
+    def _plan(self, request: Request, result: Location) -> planning.Plan:
+        self._check(request.residents)
+        hardware, locations = self._crew.hardware(), request.locations(result)
+
+        def planned(**changes: int) -> planning.Plan:
+            changed = replace(hardware, **changes)  # type: ignore[arg-type]
+            return plan_for(request.op, request.pattern, changed, request.tasks, locations)
+
+        if request.is_lazy:  # a tile's operands are all in memory at once
+            size = sum(port.nbytes for port in request.op.inputs)
+            workers = max(hardware.workers, size // _LAZY_INPUT_BYTES)
+            with contextlib.suppress(DoesNotFit):
+                memory = min(hardware.memory_bytes, _LAZY_MEMORY_BYTES[self.backend])
+                return planned(workers=workers, memory_bytes=memory)
+        plan = planned()
+        coming = request.op.output.nbytes // plan.workers if request.keeps else 0
+        # With less than this, it is better that Dask spills.
+        room = max(self._crew.room_bytes() - coming, hardware.memory_bytes // _LEAST_MEMORY_SHARE)
+        if plan.workspace_bytes > room:
+            with contextlib.suppress(DoesNotFit):
+                return planned(memory_bytes=1 << room.bit_length() - 1)
+        return plan
+
+    def _check(self, residents: Iterable[Operand] = ()) -> None:
         self._lifetime.check()
-        direct = request.has_data and output is not None and not output.staged
-        staged = not direct or any(operand.staged for operand in request.inputs()[:2])
-        op, hardware, a = request.op, self._crew.hardware(), request.specs.get("a")
-        if isinstance(op, Spmm) and isinstance(a, SparseSpec):
-            return make_sparse_plan(op, a.pattern(op.transposed), hardware, request.tasks, staged)
-        return planning.make_plan(op, hardware, request.tasks, staged)
+        for operand in residents:
+            if isinstance(operand, ResidentOperand) and operand.engine is not self:
+                raise InvalidInput(
+                    f"{operand.name} is a Resident of another engine; call that engine, or put "
+                    "what its get() returns on this one"
+                )
 
     def _job(self, request: Request, plan: planning.Plan | None = None) -> Job:
-        self._lifetime.check()
-        inputs, output = request.inputs(), request.output()
-        plan = plan or self._plan(request, output)
+        self._check(request.residents)
+        inputs, op = request.inputs(), request.op
+        if request.is_lazy:
+            from distgemm.lazy import lazy_result  # dask.array is slow to load
+
+            plan = plan or self._plan(request, Location())
+            result = lazy_result(self, plan, inputs)
+            return Job(self._crew, Work(op.name, 0, (), lambda _: result, plan), request.name, ())
+        output: Output | Kept = self._kept(op.output.nbytes) if request.keeps else request.output()
+        plan = plan or self._plan(request, output.location)
         listeners: list[Listener] = []
         if request.progress or (request.progress is None and is_terminal()):
             expected_long = request.progress or plan.predicted_seconds > _LONG_JOB_SECONDS
             listeners.append(ProgressBar(0 if expected_long else _LONG_JOB_SECONDS))
-        return Job(self._crew, plan, inputs, output, request.name, listeners)
+        do = partial(Execution.compute, plan=plan, inputs=inputs, output=output)
+        return Job(self._crew, Work(op.name, plan.tasks, inputs, do, plan), request.name, listeners)
+
+    def _kept(self, size: int, sparse: Any = None) -> Kept:
+        self._crew.check_room(size)
+        return Kept(partial(Resident, self, sparse=sparse))
 
     def _remember(self, report: Report) -> None:
         self.last_report = report
 
-    def _see_through(self, job: Job) -> None:
-        job._run(self._lifetime.covering(job), self._remember)
+    def _see_through(self, job: Job, remembered: bool = True) -> None:
+        job._run(self._lifetime.covering(job), self._remember if remembered else lambda _: None)
 
     def _run(self, request: Request, plan: planning.Plan | None = None) -> Any:
         job = self._job(request, plan)
-        self._see_through(job)
+        self._see_through(job, remembered=not request.is_lazy)
         return job.result()
+
+    def _aside(self, work: Work) -> Any:
+        """A job that is not one of the caller's operations, and so leaves `last_report` alone."""
+        job = Job(self._crew, work, None, ())
+        self._see_through(job, remembered=False)
+        return job.result()
+
+    def _copy(self, name: str, source: Operand, chunks: Chunks, output: Output | Kept) -> Any:
+        do = partial(Execution.copy, name=name, source=source, chunks=chunks, output=output)
+        return self._aside(Work(name, chunks.count, [source], do))
+
+    def _get(self, source: ResidentOperand, out: Any) -> Any:
+        self._check()
+        return self._copy("get", source, source.chunks, resolve_output(out, source.spec, ()))
+
+    def _run_tile(
+        self, plan: planning.Plan, inputs: Sequence[Operand], output: Output, turn: int
+    ) -> None:
+        self._check()
+        do = partial(Execution.compute, plan=plan, inputs=inputs, output=output)
+        self._aside(Work(plan.op.name, 1, inputs, do, plan, turn))
 
 
 @dataclass(frozen=True, repr=False)
@@ -143,10 +242,14 @@ class Plan(planning.Plan):
     _defaults: tuple[dict[str, Spec], dict[str, Any]] = field(compare=False)
 
     def __call__(self, *operands: Any, **options: Any) -> Any:
-        """Takes the operands, and of the options `out`, `name` and `progress`."""
+        """Takes the operands, and the options that say where the result goes and what is shown."""
         specs, keywords = self._defaults
         if fixed := [key for key in options if key not in (*RUN_OPTIONS, *specs)]:
             raise InvalidInput(f"{fixed[0]} cannot be given to a finished plan; make a new plan")
+        if options.get("keep") or options.get("out") is not None:
+            keywords = {
+                k: v for k, v in keywords.items() if k not in ("out", "keep", "zarr_format")
+            }
         request = make_request(self.op.name, operands, {**keywords, **options})
         if request.specs != specs:
             name = next(k for k in (*specs, *request.specs) if specs.get(k) != request.specs.get(k))

@@ -21,5 +21,9 @@ class JobFailed(DistgemmError):
     """The job started and did not finish."""
 
 
+class PiecesLost(JobFailed):
+    """Data that the job needs was on a worker that has left."""
+
+
 class JobCancelled(JobFailed):
     """The job was stopped by `Job.cancel` or by closing its engine."""

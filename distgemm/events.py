@@ -26,6 +26,8 @@ class Usage:
     kernel_seconds: float
     traffic_bytes: int
     peak_bytes: int
+    relayed_bytes: int
+    peer_bytes: int
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class TaskDone:
 
 @dataclass(frozen=True)
 class TaskLost:
-    """A task's worker left before it finished. The task will run again."""
+    """A task's worker left before it finished, or with its result. The task will run again."""
 
     job: str
     task: int
@@ -73,6 +75,8 @@ class Report:
     kernel_seconds: float
     traffic_bytes: int
     peak_bytes: int
+    relayed_bytes: int = 0
+    peer_bytes: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -95,6 +99,7 @@ class Tally:
     def __init__(self) -> None:
         self.report: Report | None = None
         self._workers: set[str] = set()
+        self._tasks: set[int] = set()
         self._usages: list[Usage] = []
         self._retries = 0
 
@@ -104,6 +109,7 @@ class Tally:
                 self._start = event
             case TaskDone():
                 self._workers.add(event.worker)
+                self._tasks.add(event.task)
                 self._usages.append(event.usage)
             case TaskLost():
                 self._retries += 1
@@ -115,11 +121,13 @@ class Tally:
                     precision=self._start.precision,
                     workers=len(self._workers),
                     tasks=self._start.tasks,
-                    tasks_resumed=self._start.tasks - len(self._usages),
+                    tasks_resumed=self._start.tasks - len(self._tasks),
                     retries=self._retries,
                     flops=self._start.flops,
                     seconds=event.seconds,
                     kernel_seconds=sum(usage.kernel_seconds for usage in self._usages),
                     traffic_bytes=sum(usage.traffic_bytes for usage in self._usages),
                     peak_bytes=max((usage.peak_bytes for usage in self._usages), default=0),
+                    relayed_bytes=sum(usage.relayed_bytes for usage in self._usages),
+                    peer_bytes=sum(usage.peer_bytes for usage in self._usages),
                 )

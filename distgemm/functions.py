@@ -1,5 +1,6 @@
 """The operations as plain functions, over a default engine that starts on first need."""
 
+import contextlib
 import os
 import threading
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from distgemm.engine import Engine
 from distgemm.errors import InvalidInput
 from distgemm.operations import Operations
+from distgemm.planning.planner import plan_for
 from distgemm.request import Request
 from distgemm.runtime import inline
 
@@ -16,10 +18,22 @@ _engine: Engine | None = None
 
 class _Functions(Operations):
     def _run(self, request: Request) -> Any:
-        inputs, output = request.inputs(), request.output()  # refused before any worker starts
-        if request.tasks > 1 or not inline.is_small(request.op):
+        inputs = request.inputs()
+        if request.residents:
+            engine: Engine = request.residents[0].engine
+            return engine._run(request)
+        # Bad input is refused before any worker starts.
+        output = None if request.keeps or request.is_lazy else request.output()
+        if request.keeps or request.tasks > 1 or not inline.is_small(request.op):
             return _default_engine()._run(request)
-        output.save(inline.compute(request.op, [operand.load() for operand in inputs]))
+        if output is None:
+            from distgemm.lazy import lazy_result
+
+            return lazy_result(None, plan_for(request.op, request.pattern, inline.HARDWARE), inputs)
+        with contextlib.ExitStack() as opened:
+            sources = [opened.enter_context(contextlib.closing(x.open())) for x in inputs]
+            values = inline.compute(request.op, sources)
+        output.save(values)
         return output.result
 
 

@@ -35,6 +35,11 @@ def index(box: Box) -> Any:
     return (*(slice(r.start, r.stop) for r in box), ...)
 
 
+def within(part: Box, box: Box) -> Box:
+    """`part`, which counts from the corner of `box`, in the coordinates of `box`."""
+    return tuple(whole[cut.start : cut.stop] for cut, whole in zip(part, box, strict=True))
+
+
 def swap_last(items: Sequence[int]) -> Shape:
     return (*items[:-2], items[-1], items[-2])
 

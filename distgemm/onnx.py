@@ -12,7 +12,7 @@ from distgemm.engine import Engine
 from distgemm.errors import DistgemmError, InvalidInput
 from distgemm.geometry import Shape
 from distgemm.operations import Operations
-from distgemm.storage.operands import resolve
+from distgemm.request import resolve_operand
 
 try:
     import onnx
@@ -114,7 +114,7 @@ def _gemm(operations: Operations) -> Callable[..., Any]:
 
 
 def _shape(name: str, value: Any) -> Shape:
-    return () if value is None else resolve(name, value).spec.shape
+    return () if value is None else resolve_operand(name, value).spec.shape
 
 
 def _check_gemm(a: Shape, b: Shape, c: Shape, transposed: bool) -> None:

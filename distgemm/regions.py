@@ -1,12 +1,13 @@
 """Boxes in which one axis may be a list of places, as a sparse matrix selects them."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from distgemm import dtypes
 from distgemm.dtypes import HostArray
-from distgemm.geometry import Box, index
+from distgemm.geometry import Box, index, shape_of
 from distgemm.units import KiB
 
 _BATCH_BYTES = 512 * KiB  # NumPy gathers through a temporary, which should stay in cache
@@ -68,6 +69,18 @@ def resolved(region: Region) -> tuple[Box, Picking | None]:
 def shifted(part: Box, origin: Region) -> Region:
     """`part`, which counts from the corner of `origin`, in the coordinates of `origin`."""
     return tuple(whole[r.start : r.stop] for r, whole in zip(part, origin, strict=True))
+
+
+def fill_region(target: HostArray, region: Region, fill: Callable[[HostArray], None]) -> None:
+    """Have `fill` set a region of `target`, through a temporary if its places are listed."""
+    box, picking = resolved(region)
+    if picking is None:
+        fill(target[index(box)])
+        return
+    found, axis = np.empty(shape_of(region), target.dtype), picking.axis
+    fill(found)
+    across = target[index(picking.between(0, target.shape[axis]))]
+    across.swapaxes(0, axis)[picking.places] = found.swapaxes(0, axis)
 
 
 def copy_region(target: HostArray, source: HostArray, region: Region) -> None:

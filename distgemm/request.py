@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,17 +12,22 @@ import numpy as np
 
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput
+from distgemm.formats.dask_arrays import DaskOperand
+from distgemm.formats.table import resolve, resolve_output
+from distgemm.locations import Location, Locations
 from distgemm.ops.base import Op
-from distgemm.ops.pattern import SparseSpec
+from distgemm.ops.pattern import Pattern, SparseSpec
 from distgemm.ops.spmm import Spmm
 from distgemm.ops.table import operation
 from distgemm.planning.plan import MOST_TASKS
-from distgemm.storage.operands import Operand, resolve
-from distgemm.storage.outputs import Output, resolve_output
+from distgemm.resident import Resident, ResidentOperand
+from distgemm.storage.operands import Operand
+from distgemm.storage.outputs import Output
+from distgemm.storage.patterns import PatternOperand
 from distgemm.units import parse_count
 
-RUN_OPTIONS = ("out", "name", "progress")  # these do not change a plan
-_UNAVAILABLE = ("keep", "verify")
+RUN_OPTIONS = ("out", "keep", "zarr_format", "name", "progress")  # any plan serves these
+_UNAVAILABLE = ("verify",)
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,29 @@ class Request:
         return self.keywords.get("progress")
 
     @property
-    def has_data(self) -> bool:
-        return all(port.name in self.operands for port in self.op.inputs)
+    def keeps(self) -> bool:
+        return bool(self.keywords.get("keep"))
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the result is a Dask array."""
+        placed = self.keeps or self.keywords.get("out") is not None
+        return not placed and any(isinstance(x, DaskOperand) for x in self.operands.values())
+
+    @property
+    def residents(self) -> list[ResidentOperand]:
+        return [x for x in self.operands.values() if isinstance(x, ResidentOperand)]
+
+    @property
+    def pattern(self) -> Pattern | None:
+        a = self.specs.get("a")
+        if isinstance(self.op, Spmm) and isinstance(a, SparseSpec):
+            return a.pattern(self.op.transposed)
+        return None
+
+    def locations(self, result: Location) -> Locations:
+        found = ((name, operand.location) for name, operand in self.operands.items())
+        return Locations((*found, (self.op.output.name, result)), alone=self.is_lazy)
 
     def inputs(self) -> list[Operand]:
         """The operands that the operation reads, in its order."""
@@ -55,8 +82,32 @@ class Request:
 
     def output(self) -> Output:
         spec = Spec(self.op.output.shape, self.op.output.dtype)
+        out, form = self.keywords.get("out"), self.keywords.get("zarr_format")
         read = [self.operands[p.name] for p in self.op.inputs if p.name in self.operands]
-        return resolve_output(self.keywords.get("out"), spec, read)
+        return resolve_output(
+            out, spec, list(self.operands.values()) if out is None else read, form
+        )
+
+
+def resolve_operand(name: str, value: Any) -> Operand:
+    if not isinstance(value, Resident):
+        return resolve(name, value)
+    if value._sparse is not None:
+        raise InvalidInput(
+            f"{name} is a sparse Resident, which can only be the first operand of spmm"
+        )
+    return value._operand(name)
+
+
+def is_sparse(value: Any) -> bool:
+    """Whether it is a matrix, or the path of one, that only `spmm` takes."""
+    if not isinstance(value, str | os.PathLike):
+        return type(value).__module__.startswith(("scipy.sparse", "distgemm.sparse"))
+    if not os.path.isfile(value):
+        return False
+    from distgemm.sparse.files import is_sparse_file
+
+    return is_sparse_file(value)
 
 
 def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Request:
@@ -79,6 +130,10 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
         if value is None:
             if key in required:
                 raise InvalidInput(f"{name} needs the operand {key}; give an array or a path")
+        elif key == entry.sparse and isinstance(value, Resident) and value._sparse is not None:
+            specs[key], operands[key] = value._sparse[0], value._operand(key)
+            if keywords.get("block_size") not in (None, value._sparse[0].block_size):
+                raise InvalidInput(f"block_size does not match {key}, {specs[key]}; leave it out")
         elif key == entry.sparse:
             # Imported here, because SciPy is slow to load and dense operations do without it.
             from distgemm.sparse.operands import as_block_ell, operands_of
@@ -88,7 +143,7 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
         elif isinstance(value, Spec):
             specs[key] = value
         else:
-            operands[key] = resolve(
+            operands[key] = resolve_operand(
                 key, entry.fit_literal(key, value, specs, keywords.get("out_dtype"))
             )
             specs[key] = operands[key].spec
@@ -97,7 +152,9 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
     _check_options(rest)
     tasks = rest.get("tasks")
     op = entry.build(**specs, **{key: rest[key] for key in parameters if key in rest})
-    if isinstance(op, Spmm):
+    if isinstance(op, Spmm) and isinstance(a := specs["a"], SparseSpec) and "a" in operands:
+        operands["pattern"] = PatternOperand(a.pattern(op.transposed))
+    elif isinstance(op, Spmm):
         operands |= operands_of(matrix, op.transposed)
     return Request(
         op=op,
@@ -134,5 +191,12 @@ def _check_options(options: Mapping[str, Any]) -> None:
             raise InvalidInput(f"{key} is not available in this version of distgemm; leave it out")
     if not isinstance(options.get("name"), str | None):
         raise InvalidInput(f"name is {options['name']!r}; give a string")
-    if not isinstance(options.get("progress"), int | np.bool_ | None):
-        raise InvalidInput(f"progress is {options['progress']!r}; give True, False or None")
+    for key in ("progress", "keep"):
+        if not isinstance(options.get(key), int | np.bool_ | None):
+            raise InvalidInput(f"{key} is {options[key]!r}; give True, False or None")
+    if options.get("keep") and options.get("out") is not None:
+        raise InvalidInput(
+            "keep and out are both given; give one, or call get(out) on the Resident"
+        )
+    if options.get("zarr_format") is not None:
+        parse_count("zarr_format", options["zarr_format"], least=2, most=3)

@@ -14,6 +14,7 @@ from distgemm.ops.sparse_scheme import Stepping
 from distgemm.planning import slots, sparse_search
 from distgemm.planning.cuts import Grid, Order
 from distgemm.planning.plan import plan_from
+from distgemm.planning.planner import plan_in_parts
 from distgemm.planning.strips import Analysis
 from distgemm.request import make_request
 from distgemm.runtime import gpus
@@ -90,6 +91,16 @@ def run_with_cuts(engine, op, operands, options, choose):
         chosen = choose(request.op, hardware, pattern)
         return engine._run(request, sparse_search.plan_from(chosen, hardware, request.tasks))
     plan = plan_from(choose(request.op, hardware), hardware, hardware.workers, request.tasks)
+    return engine._run(request, plan)
+
+
+def run_in_parts(engine, op, operands, options, count):
+    """Run an operation with its sum cut across workers, as far as it has terms."""
+    request, hardware = make_request(op, operands, options), engine._crew.hardware()
+    count = min(count, request.op.depth)
+    if count < 2 or not request.op.output.nbytes:
+        return engine._run(request)
+    plan = plan_in_parts(request.op, request.pattern, hardware, count, request.tasks)
     return engine._run(request, plan)
 
 

@@ -44,7 +44,7 @@ A, I8 = np.ones((2, 2), "f4"), np.ones((2, 3), "i1")
         ("matmul", (A, A), {"out": [[0, 0], [0, 0]]}, "out is a list"),
         ("matmul", (A, A), {"out": "missing/c.npy"}, "directory of missing/c.npy does not exist"),
         ("matmul", (A, A), {"out": "."}, "not a regular file"),
-        ("matmul", (A, A), {"out": "c.zarr"}, "cannot write"),
+        ("matmul", (A, A), {"out": "c.safetensors"}, "cannot write"),
         ("matmul", (A, A), {"out": "c.h5:data"}, "cannot write"),
         ("matmul", (A, A), {"progress": A}, "progress is"),
         ("gemm", (A, A, 1e39), {}, "c is outside the range of float32"),

@@ -9,6 +9,7 @@ from distgemm.geometry import Shape
 from distgemm.ops.arithmetic import Limb
 from distgemm.ops.base import Abilities
 from distgemm.ops.windows import Window
+from distgemm.regions import Region
 
 # A NumPy or CuPy array. Shared code takes views of it, and leaves its elements to a calculator.
 Array: TypeAlias = Any
@@ -38,6 +39,9 @@ class Stream(Protocol):
 
     def copy(self, target: Array, source: Array) -> None:
         """Copy between locked host memory and the device."""
+
+    def gather(self, target: Array, outer: Region, source: Array, inner: Region) -> None:
+        """`target[outer] = source[inner]`, on the device."""
 
     def mark(self) -> Mark: ...
 
@@ -138,7 +142,16 @@ class Backend(Protocol):
     def device(self) -> Device: ...
 
     def allocate(self, size: int) -> Array:
-        """A buffer: a flat array of `size` bytes."""
+        """A buffer: a flat array of `size` bytes. Raises MemoryError if there is no room."""
+
+    def keep(self, size: int) -> Array:
+        """A buffer that is freed after its last view, once the device has finished with it."""
+
+    def holds(self, array: Array) -> bool:
+        """Whether an array is in this device's memory."""
+
+    def is_aligned(self, array: Array) -> bool:
+        """Whether it starts as a buffer does, on which a library's choice of method depends."""
 
     def free(self, buffer: Array) -> None: ...
 

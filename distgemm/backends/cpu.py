@@ -18,6 +18,7 @@ from distgemm.geometry import Shape, index, is_transposed, split
 from distgemm.ops.arithmetic import Limb
 from distgemm.ops.base import Abilities
 from distgemm.ops.windows import Window
+from distgemm.regions import Region, copy_region, fill_region
 
 # Elementwise work goes in chunks, so that its temporaries stay in cache and under 1 MiB.
 _CHUNK_ELEMENTS = 1 << 14
@@ -41,6 +42,9 @@ class CpuStream:
 
     def copy(self, target: HostArray, source: HostArray) -> None:
         dtypes.copy_elements(target, source)
+
+    def gather(self, target: HostArray, outer: Region, source: HostArray, inner: Region) -> None:
+        fill_region(target, outer, lambda part: copy_region(part, source, inner))
 
     def mark(self) -> CpuMark:
         return CpuMark()
@@ -166,6 +170,14 @@ class CpuBackend:
     def allocate(self, size: int) -> HostArray:
         memory = np.empty(size + _ALIGNMENT_BYTES, np.uint8)
         return memory[-memory.ctypes.data % _ALIGNMENT_BYTES :][:size]
+
+    keep = allocate
+
+    def holds(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray)
+
+    def is_aligned(self, array: HostArray) -> bool:
+        return not array.ctypes.data % _ALIGNMENT_BYTES
 
     def free(self, buffer: HostArray) -> None:
         pass

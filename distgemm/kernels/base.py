@@ -37,6 +37,8 @@ class Kernel(Protocol):
     The steps of different tiles alternate only if the footprint calls them independent.
     """
 
+    alters_panels: bool  # whether `prepare` writes to them
+
     def steps(self, tile: Box, sources: Sequence[Any]) -> Iterator[Step]:
         """At least one. `sources` are the open inputs, of which a sparse pattern decides them."""
 
@@ -49,6 +51,8 @@ class Kernel(Protocol):
 
 class EvenSteps:
     """The steps of a dense operation, which are ranges of its sum. An empty sum has one."""
+
+    alters_panels = False
 
     def __init__(self, op: Op, setting: Setting) -> None:
         self._stepped, self._length = op, setting.step

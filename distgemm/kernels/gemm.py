@@ -14,6 +14,7 @@ class GemmKernel(EvenSteps):
     def __init__(self, op: Gemm, setting: Setting) -> None:
         super().__init__(op, setting)
         self._op, self._calculator = op, setting.calculator
+        self.alters_panels = any(op.conjugate)
         self._recipe = op.recipe(setting.abilities, setting.step)
         self._multiplier = Multiplier(
             self._recipe, setting.backend, setting.calculator, setting.scratch

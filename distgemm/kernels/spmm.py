@@ -34,6 +34,8 @@ class SparseStep(Step):
 
 
 class SpmmKernel:
+    alters_panels = False
+
     def __init__(self, op: Spmm, setting: Setting) -> None:
         self._op, self._backend, self._calculator = op, setting.backend, setting.calculator
         self._most_columns, self._check = setting.step, setting.check

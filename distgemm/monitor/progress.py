@@ -23,15 +23,19 @@ class ProgressBar:
     def __init__(self, delay_seconds: float = 0) -> None:
         self._delay_seconds = delay_seconds
         self._bar: Progress | None = None
-        self._done = 0
+        self._finished: set[int] = set()
         self._lines = -1
+
+    @property
+    def _done(self) -> int:
+        return len(self._finished)
 
     def __call__(self, event: Event) -> None:
         match event:
             case JobStarted():
                 self._job, self._start = event, time.perf_counter()
             case TaskDone():
-                self._done += 1
+                self._finished.add(event.task)
             case JobEnded():
                 if self._bar is not None:
                     self._bar.stop()

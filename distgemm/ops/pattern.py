@@ -84,6 +84,12 @@ class Pattern:
     def columns_of(self, blocks: range) -> HostArray:
         return self.columns[blocks.start : blocks.stop]
 
+    def between(self, start: int, stop: int) -> "Pattern":
+        """Its blocks in these columns."""
+        kept = np.flatnonzero((start <= self.columns) & (self.columns < stop))
+        places = kept if self.places is None else self.places[kept]
+        return Pattern(np.searchsorted(kept, self.starts), self.columns[kept], places, self.width)
+
     def transposed(self) -> "Pattern":
         import scipy.sparse
 

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 
 from distgemm.geometry import ceil_div
-from distgemm.ops.base import Method, Op, Port
+from distgemm.locations import Locations, Road
+from distgemm.ops.base import Method, Op
 from distgemm.planning.cuts import Cuts, Grid
-from distgemm.planning.hardware import Hardware, Rates, Traits
+from distgemm.planning.hardware import Hardware, Traits
+from distgemm.planning.roads import Roads
 
 _ISSUE_SECONDS = 400e-6  # Python's time to start one step, while the device works on others
 CONTENTION = 0.15  # the part of that time by which it delays the copying threads
@@ -22,23 +24,29 @@ class Cost:
     step_seconds: float
 
 
-def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: int) -> Cost:
-    """The cost when `workers` workers each take one run of the tiles."""
+def estimate(cuts: Cuts, method: Method, roads: Roads) -> Cost:
+    """The cost when the workers each take one run of the tiles."""
+    traits, rates, workers = roads.traits, roads.rates, roads.workers
     grid, op, order = cuts.grid, cuts.grid.op, cuts.order
     if not grid.tiles:
         return Cost(0, 0.0, "overhead", 0.0)
     share, steps = ceil_div(grid.tiles, workers), grid.steps
     part = share / grid.tiles
-    loads = _loads(cuts, workers)
-    once = [link_bytes(grid, port, traits.row_bytes[0]) / rates.link_bytes for port in op.inputs]
+    loads = _loads(cuts, grid.tiles if roads.locations.alone else workers)
+    once = [roads.pass_seconds(grid, *pair) for pair in zip(op.inputs, loads, strict=True)]
     upload = part * sum(seconds * times for seconds, times in zip(once, loads, strict=True))
-    download = part * link_bytes(grid, op.output, traits.row_bytes[1]) / rates.link_bytes
+    download = part * roads.pass_seconds(grid, op.output)
     touched = steps * sum(cuts.footprint.panels[:2]) + (2 * steps - 1) * cuts.footprint.output
     passing = 2 * cuts.footprint.passed / traits.memory_bytes_per_second
     flops = part * method.flops * grid.overlap.computed
     compute = share * steps * (_GAP_SECONDS + passing) + max(
         flops / (rates.flops(method) * _efficiency(grid, traits)),
         share * touched / traits.memory_bytes_per_second,
+    )
+    compute += part * sum(  # reading a resident panel again is a copy on the device
+        port.nbytes * (times - 1) / traits.memory_bytes_per_second
+        for port, times in zip(op.inputs, loads, strict=True)
+        if roads.locations[port.name].road is Road.RESIDENT
     )
     overhead = share * steps * _ISSUE_SECONDS
 
@@ -52,30 +60,22 @@ def estimate(cuts: Cuts, method: Method, traits: Traits, rates: Rates, workers: 
     seconds = CONTENTION * overhead + max(
         head + compute + tile_download, upload + tail, head + first_tile + download, overhead
     )
+    if roads.locations.alone:
+        seconds += share * DISPATCH_SECONDS
     if traits.copies_steal_time:
         seconds += (upload + download + overhead) / 2
     busy = {"compute": compute, "upload": upload, "download": download}
     busy["overhead"] = overhead + DISPATCH_SECONDS
-    traffic = sum(grid.covered_bytes(p) * times for p, times in zip(op.inputs, loads, strict=True))
+    traffic = sum(
+        grid.covered_bytes(port) * times * roads.moving(port, times)
+        for port, times in (*zip(op.inputs, loads, strict=True), (op.output, 1))
+    )
     return Cost(
-        traffic_bytes=round(traffic) + op.output.nbytes,
+        traffic_bytes=round(traffic),
         seconds=seconds + DISPATCH_SECONDS,
         bottleneck=max(busy, key=busy.__getitem__),
         step_seconds=tile_compute / steps,
     )
-
-
-def link_bytes(grid: Grid, port: Port, row_bytes: int) -> float:
-    """What one pass over an operand moves, plus `row_bytes` for each contiguous run."""
-    region = grid.op.region(
-        port, tuple(map(range, grid.tile)), range(min(grid.step, grid.op.depth))
-    )
-    run = port.dtype.itemsize
-    for cut, length in zip(region[::-1], port.shape[::-1], strict=True):
-        run *= max(1, len(cut))
-        if len(cut) < length:
-            break
-    return grid.covered_bytes(port) * (1 + row_bytes / run)
 
 
 def _idle_at_start(cuts: Cuts, height: int, held: float, streamed: float, tile: float) -> float:
@@ -100,11 +100,14 @@ def _idle_at_start(cuts: Cuts, height: int, held: float, streamed: float, tile: 
     return max(waits)
 
 
-def traffic_lower_bound_bytes(op: Op, hardware: Hardware, workers: int) -> int:
+def traffic_lower_bound_bytes(
+    op: Op, hardware: Hardware, workers: int, locations: Locations
+) -> int:
     """No schedule that shares the work evenly moves less than this.
 
     A worker that does V multiplications touches at least 3 V^(2/3) elements, and with room for
-    S of them it moves at least 2 V / sqrt(S) - 2 S. Every operand also moves once.
+    S of them it moves at least 2 V / sqrt(S) - 2 S. Every operand also moves once. What is
+    resident need not move to the worker that has it, however often that one reads it.
     """
     if not op.output.nbytes:
         return 0
@@ -113,8 +116,14 @@ def traffic_lower_bound_bytes(op: Op, hardware: Hardware, workers: int) -> int:
     room = hardware.memory_bytes / itemsize
     once, multiplications = op.reuse
     volume = multiplications / workers
-    elements = max(3 * volume ** (2 / 3), 2 * volume / math.sqrt(room) - 2 * room)
-    return max(once, int(elements * itemsize * workers))
+    resident = sum(
+        port.nbytes
+        for port in (*op.inputs, op.output)
+        if locations[port.name].road is Road.RESIDENT
+    )
+    streaming = 0 if resident else 2 * volume / math.sqrt(room) - 2 * room
+    elements = max(3 * volume ** (2 / 3), streaming)
+    return max(0, max(once, int(elements * itemsize * workers)) - resident)
 
 
 def _loads(cuts: Cuts, workers: int) -> list[float]:
@@ -122,7 +131,7 @@ def _loads(cuts: Cuts, workers: int) -> list[float]:
     grid, order = cuts.grid, cuts.order
     loads: list[float] = []
     for number, port in enumerate(grid.op.inputs):
-        uses = math.prod(n for axis, n in enumerate(grid.counts) if not port.follows(axis))
+        uses = grid.uses(port)
         panels = grid.tiles // uses * (grid.steps if number < 2 else 1)
         loads.append(min(uses, workers) if panels <= cuts.panel_slots[number] else uses)
     side, other = order.side, 1 - order.side

@@ -1,10 +1,12 @@
 """An operation's space cut into tiles, the order of the tiles, and the memory that they use."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from distgemm.chunks import Chunks
 from distgemm.geometry import Box, Shape, ceil_div, round_up
 from distgemm.ops.base import Abilities, Footprint, Op, Overlap, Port
 
@@ -41,6 +43,35 @@ class Grid:
 
     def count(self, axes: Shape) -> int:
         return math.prod(self.counts[axis] for axis in axes)
+
+    def uses(self, port: Port) -> int:
+        """How many tiles read each panel of an input."""
+        return math.prod(n for axis, n in enumerate(self.counts) if not port.follows(axis))
+
+    def edges(self, axis: int) -> list[range]:
+        """What the tiles cover along one axis."""
+        whole, edge = range(self.op.space[axis]), self.tile[axis]
+        return [whole[start : start + edge] for start in whole[::edge]]
+
+    @cached_property
+    def tiling(self) -> Chunks:
+        """The tiles as chunks of the output, whose axes can each stand for several of the space."""
+        op = self.op
+        if not self.tiles:
+            return Chunks(op.output.shape, ((),) * len(op.output.shape))
+        edges = [self.edges(axis) for axis in range(len(op.space))]
+        first = [each[0] for each in edges]
+
+        def starts(changes: dict[int, range]) -> list[int]:
+            tile = tuple(changes.get(axis, cut) for axis, cut in enumerate(first))
+            return [cut.start for cut in op.region(op.output, tile, range(0))]
+
+        found = []
+        for own in range(len(op.output.shape)):
+            axes = [axis for axis, each in enumerate(edges) if starts({axis: each[-1]})[own]]
+            tiles = itertools.product(*(edges[axis] for axis in axes))
+            found.append(tuple(starts(dict(zip(axes, tile, strict=True)))[own] for tile in tiles))
+        return Chunks(op.output.shape, tuple(found))
 
     @cached_property
     def sides(self) -> tuple[int, int]:
@@ -114,6 +145,9 @@ class Cuts:
     output_slots: int
     library_bytes: int
     abilities: Abilities  # those that the footprint counts on; a worker may have more
+
+    def boxes(self, tiles: range) -> Iterator[Box]:
+        return (self.order.locate(self.grid, number) for number in tiles)
 
     def slot_bytes(self, port: int) -> int:
         return aligned(self.footprint.panels[port]) + aligned(self.footprint.prepared[port])

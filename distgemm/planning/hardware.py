@@ -16,6 +16,10 @@ class Rates:
     double_flops: float
     link_bytes: float  # between page-locked memory and the device, one way
     staging_bytes: float  # from ordinary memory to page-locked memory
+    # These are not measured. They are usual for files in the page cache, and for Dask over TCP.
+    read_bytes: float = 10e9
+    write_bytes: float = 2e9
+    network_bytes: float = 1.5e9
 
     def flops(self, method: Method) -> float:
         if method.precision == "tf32":
@@ -37,6 +41,7 @@ class Traits:
     half_speed_edge: int  # the tile edge at which a product reaches half its rate
     half_speed_step: int  # the same for the length of a step
     row_bytes: tuple[int, int]  # starting to read, or write, a row costs as much as moving this
+    file_row_bytes: tuple[int, int]  # the same in a file: a system call, and pages that are shared
     wave_elements: int  # outputs that occupy the whole device once; 0 where that does not matter
     copies_steal_time: bool  # whether copies use the cores that compute
     lookahead_bytes: int  # worth having in flight, per operand
@@ -51,18 +56,20 @@ TRAITS = {
         half_speed_edge=16,
         half_speed_step=90,
         row_bytes=(256, 256),
+        file_row_bytes=(128 * KiB, 32 * KiB),
         wave_elements=132 * 128 * 256,
         copies_steal_time=False,
         lookahead_bytes=256 * MiB,
         library_bytes=64 * MiB,  # for two handles
     ),
     "cpu": Traits(
-        reference=Rates(200e9, 200e9, 100e9, link_bytes=1e9, staging_bytes=1e9),
+        reference=Rates(200e9, 200e9, 100e9, link_bytes=1e9, staging_bytes=1e9, network_bytes=5e8),
         memory_bytes_per_second=20e9,
         granule=16,
         half_speed_edge=32,
         half_speed_step=64,
-        row_bytes=(2 * KiB, 16 * KiB),  # a system call, and for a write a page shared with others
+        row_bytes=(2 * KiB, 16 * KiB),
+        file_row_bytes=(2 * KiB, 16 * KiB),
         wave_elements=0,
         copies_steal_time=True,
         lookahead_bytes=0,

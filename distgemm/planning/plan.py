@@ -2,16 +2,19 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from distgemm.chunks import Chunks
 from distgemm.geometry import Shape, round_up, shape_of
+from distgemm.locations import IN_MEMORY, Locations, Road
 from distgemm.ops.base import Op
 from distgemm.ops.spmm import Spmm
 from distgemm.planning.cost import estimate, traffic_lower_bound_bytes
 from distgemm.planning.cuts import Cuts
-from distgemm.planning.hardware import Hardware, Rates
+from distgemm.planning.hardware import Hardware
+from distgemm.planning.roads import Roads
 from distgemm.planning.search import best_cuts
 from distgemm.units import format_bytes, format_count, format_seconds, format_shape
 
@@ -32,6 +35,16 @@ class Shares:
 
 
 @dataclass(frozen=True)
+class Split:
+    """A sum that is cut across workers."""
+
+    op: Op
+    bounds: Shape  # of the parts, in terms or in a sparse matrix's block columns
+    plans: tuple["Plan", ...]
+    totals: Chunks  # of the output; each is the task of adding up its parts
+
+
+@dataclass(frozen=True)
 class Plan:
     cuts: Cuts
     hardware: Hardware
@@ -41,14 +54,26 @@ class Plan:
     predicted_seconds: float
     bottleneck: str
     shares: Shares | None
+    locations: Locations
+    split: Split | None  # with one, `cuts` are those of its largest part
 
     @property
     def op(self) -> Op:
-        return self.cuts.grid.op
+        return self.split.op if self.split else self.cuts.grid.op
+
+    @property
+    def parts(self) -> tuple["Plan", ...]:
+        """The plans whose tasks are runs of tiles."""
+        return self.split.plans if self.split else (self,)
+
+    @property
+    def tiling(self) -> Chunks:
+        """The boxes in which the result is written."""
+        return self.split.totals if self.split else self.cuts.grid.tiling
 
     @property
     def precision(self) -> str:
-        return self.op.method(self.hardware.abilities).precision
+        return self.cuts.grid.op.method(self.hardware.abilities).precision
 
     @property
     def workspace_bytes(self) -> int:
@@ -56,7 +81,7 @@ class Plan:
 
     @property
     def traffic_lower_bound_bytes(self) -> int:
-        return traffic_lower_bound_bytes(self.op, self.hardware, self.workers)
+        return traffic_lower_bound_bytes(self.op, self.hardware, self.workers, self.locations)
 
     def tiles_of(self, task: int) -> range:
         """A task is a run of the tiles' order."""
@@ -73,10 +98,19 @@ class Plan:
     @property
     def balance(self) -> float:
         """The busiest worker's planned work, as a multiple of the mean."""
+        if self.split:
+            work = [plan.op.flops * plan.balance / plan.workers for plan in self.parts]
+            busiest = max(work) * math.ceil(len(work) / self.workers)
+            return busiest * self.workers / max(1, sum(plan.op.flops for plan in self.parts))
         if self.shares:
             return self.shares.balance
         tiles = self.cuts.grid.tiles
         return math.ceil(tiles / self.workers) * self.workers / tiles if tiles else 1.0
+
+    @property
+    def _kernel(self) -> str:
+        assert isinstance(self.cuts.grid.op, Spmm)
+        return self.cuts.grid.op.kernel
 
     def to_dict(self) -> dict[str, Any]:
         op, grid = self.op, self.cuts.grid
@@ -86,7 +120,8 @@ class Plan:
             "precision": self.precision,
             "workers": self.workers,
             "tasks": self.tasks,
-            "tiles": grid.tiles,
+            "tiles": sum(plan.cuts.grid.tiles for plan in self.parts),
+            "sum_parts": len(self.parts),
             "balance": self.balance,
             "gemm": self.op.product(self.op.space, self.op.depth)._asdict(),
             "tile_shape": list(grid.tile),
@@ -99,7 +134,7 @@ class Plan:
             "bottleneck": self.bottleneck,
         }
         if isinstance(op, Spmm):
-            found |= {"block_size": op.block_size, "blocks": op.blocks, "kernel": op.kernel}
+            found |= {"block_size": op.block_size, "blocks": op.blocks, "kernel": self._kernel}
         return found
 
     def to_json(self) -> str:
@@ -128,46 +163,53 @@ class Plan:
         }
         if isinstance(op, Spmm):
             rows["pattern"] = f"{op.blocks} blocks, up to {op.longest} in a block row"
-            rows["GEMM"] += f", where K counts the referred rows of b; {op.kernel} kernel"
+            rows["GEMM"] += f", where K counts the referred rows of b; {self._kernel} kernel"
             rows["workers"] += f"; the busiest has {self.balance:.2f} of the mean work"
+        if self.split:
+            rows["tasks"] += f", for each of {len(self.parts)} parts of K"
         width = max(map(len, rows))
         lines = (f"  {label:<{width}}  {text}" for label, text in rows.items())
         return "\n".join((f"Plan for {op.name}", *lines))
 
 
 @lru_cache(maxsize=512)
-def make_plan(op: Op, hardware: Hardware, least_tasks: int = 1, staged: bool = True) -> Plan:
-    """Plan `op`. `staged` says that data passes through staging, and affects only the forecast."""
-    workers = worth_waking(op, hardware, least_tasks)
-    cuts = best_cuts(op, hardware, workers, least_tasks)
-    return plan_from(cuts, hardware, workers, least_tasks, staged)
+def make_plan(
+    op: Op, hardware: Hardware, least_tasks: int = 1, locations: Locations = IN_MEMORY
+) -> Plan:
+    """A plan in which each tile is summed by one worker."""
+    workers = worth_waking(op, hardware, least_tasks, locations)
+    cuts = best_cuts(op, hardware, workers, least_tasks, locations)
+    return plan_from(cuts, hardware, workers, least_tasks, locations)
 
 
 def plan_from(
-    cuts: Cuts, hardware: Hardware, workers: int, least_tasks: int = 1, staged: bool = True
+    cuts: Cuts,
+    hardware: Hardware,
+    workers: int,
+    least_tasks: int = 1,
+    locations: Locations = IN_MEMORY,
 ) -> Plan:
     """Group the tiles of `cuts` into tasks, by the measured rates."""
-    workers, traits = max(1, min(workers, cuts.grid.tiles)), hardware.traits
-    method = cuts.grid.op.method(hardware.abilities)
-    through_staging = estimate(cuts, method, traits, forecast_rates(hardware), workers)
-    tasks = count_tasks(through_staging.seconds, cuts.grid.tiles, workers, least_tasks)
-    cost = through_staging if staged else estimate(cuts, method, traits, hardware.rates, workers)
+    workers = max(1, min(workers, cuts.grid.tiles))
+    roads = Roads(locations, hardware.traits, hardware.rates, workers)
+    cost = estimate(cuts, cuts.grid.op.method(hardware.abilities), roads)
+    tasks = count_tasks(cost.seconds, cuts.grid.tiles, workers, least_tasks)
     figures = (cost.traffic_bytes, cost.seconds, cost.bottleneck)
-    return Plan(cuts, hardware, workers, tasks, *figures, shares=None)
+    return Plan(cuts, hardware, workers, tasks, *figures, None, locations, None)
 
 
-def worth_waking(op: Op, hardware: Hardware, least_tasks: int) -> int:
+def worth_waking(op: Op, hardware: Hardware, least_tasks: int, locations: Locations) -> int:
     """The number of workers to use."""
     method, reference = op.method(hardware.abilities), hardware.traits.reference
-    moved = sum(port.nbytes for port in (*op.inputs, op.output))
+    ports = (*op.inputs, op.output)
+    moved = sum(port.nbytes for port in ports if locations[port.name].road is not Road.RESIDENT)
     work_seconds = max(method.flops / reference.flops(method), moved / reference.link_bytes)
-    return min(hardware.workers, max(least_tasks, int(work_seconds / _LEAST_WORKER_SECONDS)))
-
-
-def forecast_rates(hardware: Hardware) -> Rates:
-    """The measured rates, for data that passes through staging."""
-    rates = hardware.rates
-    return replace(rates, link_bytes=min(rates.link_bytes, rates.staging_bytes))
+    # Workers that share a product move more in all than one does: 3 V^(2/3) elements for V terms.
+    worthwhile = _LEAST_WORKER_SECONDS * reference.link_bytes / op.inputs[0].dtype.itemsize
+    by_traffic = int(op.reuse.multiplications / (worthwhile / 3) ** 1.5) if moved else 0
+    holders = max(locations[port.name].holders for port in ports)
+    wanted = max(least_tasks, holders, by_traffic, int(work_seconds / _LEAST_WORKER_SECONDS))
+    return min(hardware.workers, wanted)
 
 
 def count_tasks(seconds: float, tiles: int, workers: int, least_tasks: int) -> int:

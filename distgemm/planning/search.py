@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 from distgemm.errors import DoesNotFit
 from distgemm.geometry import ceil_div
+from distgemm.locations import Locations
 from distgemm.ops.base import Op
 from distgemm.planning import slots, tiles
-from distgemm.planning.cost import Cost, estimate
+from distgemm.planning.cost import Cost, estimate, traffic_lower_bound_bytes
 from distgemm.planning.cuts import Cuts, Grid
 from distgemm.planning.hardware import Hardware, Traits
 from distgemm.planning.ladder import Point, Score, climb, pieces, rung_of
+from distgemm.planning.roads import Roads
 from distgemm.units import GiB, MiB, format_bytes
 
 # Every buffer has fewer than 2^31 elements, so 32-bit sizes serve however large the job is.
@@ -20,10 +22,13 @@ _SMALLEST_EDGE = 16
 _LONGEST_STEP_SECONDS = 1.0  # progress and cancellation wait for a step
 _SECONDS_PER_WORKSPACE_BYTE = 1e-13  # breaks ties towards less memory
 _WORTH_REFINING_SECONDS = 0.02  # about what refining takes
+_FAIR_TRAFFIC, _WASTE_WEIGHT = 1.4, 1.0  # as a multiple of the lower bound, and the charge beyond
 _UNCUT_BYTES = 4 * MiB  # a job this small gains nothing from overlap
 
 
-def best_cuts(op: Op, hardware: Hardware, workers: int, least_tiles: int) -> Cuts:
+def best_cuts(
+    op: Op, hardware: Hardware, workers: int, least_tiles: int, locations: Locations
+) -> Cuts:
     """Cuts into at least `least_tiles` tiles, if the shapes allow, for `workers` workers."""
     whole = slots.streaming(tiles.cut(op, hardware.traits, (1, 1, 1, 1)), hardware)
     if not op.output.nbytes or (
@@ -31,7 +36,7 @@ def best_cuts(op: Op, hardware: Hardware, workers: int, least_tiles: int) -> Cut
     ):
         return whole
     smallest = _smallest(op, hardware)
-    search = _Search(op, hardware, workers, min(least_tiles, math.prod(op.space)))
+    search = _Search(op, hardware, workers, min(least_tiles, math.prod(op.space)), locations)
     best = search.best()
     cuts = search.cuts[best] if search.score(best)[0] == 0 else smallest
     return slots.with_lookahead(cuts, hardware, workers)
@@ -90,6 +95,15 @@ def regretted_seconds(cost: Cost, cuts: Cuts, traits: Traits, workers: int) -> f
     return seconds * (1 + 0.1 * max(0, cost.step_seconds / _LONGEST_STEP_SECONDS - 1))
 
 
+def _fair_traffic_bytes(op: Op, hardware: Hardware, workers: int, locations: Locations) -> float:
+    """Workers share links and file systems, so traffic that hides on one of them is not free."""
+    bound = traffic_lower_bound_bytes(op, hardware, workers, locations)
+    if workers == 1 or not bound or not op.reuse.multiplications:
+        return math.inf
+    in_squares = (2 * math.sqrt(workers) + 1) / (3 * workers ** (1 / 3))
+    return bound * max(_FAIR_TRAFFIC, in_squares)
+
+
 def _oversize(cuts: Cuts) -> float:
     return sum(max(0, size / _LARGEST_BUFFER_BYTES - 1) for size in cuts.footprint.buffers)
 
@@ -97,14 +111,17 @@ def _oversize(cuts: Cuts) -> float:
 class _Search:
     """A point is how finely the batch, the rows, the columns and the sum are cut."""
 
-    def __init__(self, op: Op, hardware: Hardware, workers: int, least_tiles: int) -> None:
-        self._op, self._hardware = op, hardware
+    def __init__(
+        self, op: Op, hardware: Hardware, workers: int, least_tiles: int, locations: Locations
+    ) -> None:
+        self._op, self._hardware, self._locations = op, hardware, locations
         self._workers, self._least_tiles = workers, least_tiles
         self._method = op.method(hardware.abilities)
         groups = (op.axes.batch, op.axes.rows, op.axes.columns)
         self._volumes = [math.prod(op.space[axis] for axis in group) for group in groups]
         self._volumes.append(max(1, op.depth))
         self._tops = tuple(map(rung_of, self._volumes))
+        self._fair_bytes = _fair_traffic_bytes(op, hardware, workers, locations)
         self._scores: dict[Point, Score] = {}
         self.cuts: dict[Point, Cuts] = {}
 
@@ -137,16 +154,23 @@ class _Search:
 
     def _evaluate(self, point: Point) -> Score:
         hardware = self._hardware
-        grid = tiles.cut(self._op, hardware.traits, [*map(pieces, point)])
+        grid = tiles.cut(self._op, hardware.traits, [*map(pieces, point)], self._locations)
         workers = min(self._workers, grid.tiles)
         base = slots.streaming(grid, hardware, workers)
         beyond = excess(base, hardware, self._least_tiles)
-        options = [base] if beyond else [base, *slots.holding(base, hardware, workers)]
+        options = (
+            [base]
+            if beyond or self._locations.alone
+            else [base, *slots.holding(base, hardware, workers)]
+        )
         seconds, best = min((self._seconds(cuts, workers), i) for i, cuts in enumerate(options))
         self.cuts[point] = options[best]
         return beyond, seconds
 
     def _seconds(self, cuts: Cuts, workers: int) -> float:
         traits = self._hardware.traits
-        cost = estimate(cuts, self._method, traits, traits.reference, workers)
-        return regretted_seconds(cost, cuts, traits, workers)
+        cost = estimate(
+            cuts, self._method, Roads(self._locations, traits, traits.reference, workers)
+        )
+        waste = max(0, cost.traffic_bytes / self._fair_bytes - 1)
+        return regretted_seconds(cost, cuts, traits, workers) * (1 + _WASTE_WEIGHT * waste)

@@ -24,6 +24,17 @@ def streaming(grid: Grid, hardware: Hardware, workers: int = 1) -> Cuts:
     )
 
 
+def leaner(cuts: Cuts) -> Iterator[Cuts]:
+    """The same tiles in the same order, and so the same bits, with ever fewer slots."""
+    for most in (2, 1):
+        yield replace(
+            cuts,
+            order=replace(cuts.order, together=1),
+            panel_slots=tuple(min(most, count) for count in cuts.panel_slots),
+            output_slots=min(most, cuts.output_slots),
+        )
+
+
 def holding(base: Cuts, hardware: Hardware, workers: int) -> Iterator[Cuts]:
     """For each side, the tallest useful band whose panels fit beside the streaming ones."""
     grid, steps = base.grid, base.grid.steps

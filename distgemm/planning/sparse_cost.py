@@ -9,6 +9,7 @@ import numpy as np
 from distgemm import dtypes
 from distgemm.dtypes import HostArray
 from distgemm.geometry import shape_of
+from distgemm.locations import Locations
 from distgemm.ops.base import Port
 from distgemm.ops.spmm import BLOCKS, DENSE
 from distgemm.ops.strips import SEGMENT_FIELDS
@@ -16,6 +17,7 @@ from distgemm.planning import cost
 from distgemm.planning.cost import Cost
 from distgemm.planning.cuts import Cuts, Grid
 from distgemm.planning.hardware import Rates, Traits
+from distgemm.planning.roads import Roads
 from distgemm.planning.strips import StripGrid, Strips, Tiles
 
 # Python's time for one of each. A strip is read from the pattern and sorted block by block, and
@@ -46,13 +48,17 @@ class Candidate:
         work = self.tiles.sums(self.strips.blocks, self.starts)
         return float(work.max() / work.mean()) if work.any() else 1.0
 
-    def estimate(self, traits: Traits, rates: Rates) -> Cost:
+    def estimate(self, locations: Locations, traits: Traits, rates: Rates) -> Cost:
         grid, strips, tiles, starts = self.grid, self.strips, self.tiles, self.starts
         op, whole = grid.op, Grid(grid.op.dense, grid.tile, max(1, grid.op.dense.depth))
 
-        def seconds(port: Port, size: HostArray, row_bytes: int) -> HostArray:
-            slowed = cost.link_bytes(whole, port, row_bytes) / max(1, port.nbytes)
-            return size * slowed / rates.link_bytes
+        roads = Roads(locations, traits, rates, len(starts) - 1)
+
+        def passes(port: Port, size: HostArray) -> float:
+            return float(np.sum(size)) / max(1, port.nbytes)
+
+        def seconds(port: Port, size: HostArray) -> HostArray:
+            return size * roads.pass_seconds(whole, port, passes(port, size)) / max(1, port.nbytes)
 
         def tile_bytes(port: Port) -> int:
             box = op.region(port, tuple(map(range, grid.tile)), range(0))
@@ -62,15 +68,22 @@ class Candidate:
         out_bytes = tiles.sums(strips.rows * (op.output.nbytes / strips.bounds[-1]), starts)
         c_bytes = out_bytes * (sum(map(tile_bytes, c)) / tile_bytes(op.output))
         a_bytes, b_bytes = self._blocks_bytes(a.dtype.itemsize), self._dense_bytes(b.nbytes)
-        upload = seconds(b, b_bytes, traits.row_bytes[0]) + (a_bytes + c_bytes) / rates.link_bytes
-        download = seconds(op.output, out_bytes, traits.row_bytes[1])
+        plain = [(a, a_bytes), *((port, c_bytes) for port in c)]
+        upload = seconds(b, b_bytes) + sum(
+            size * roads.seconds_per_byte(port, passes(port, size)) for port, size in plain
+        )
+        download = seconds(op.output, out_bytes)
+        traffic = sum(
+            float(np.sum(size)) * roads.moving(port, passes(port, size))
+            for port, size in (*plain, (b, b_bytes), (op.output, out_bytes))
+        )
         by_strip, launching = self._kernels(traits, rates)
         compute, count = tiles.sums(by_strip, starts), np.diff(starts)
         steps = tiles.sums(self.steps * tiles.across, starts)
         sorting = tiles.touched(_STRIP_SECONDS + strips.blocks * _BLOCK_SECONDS, starts)
         overhead = sorting + steps * _STEP_SECONDS + tiles.sums(launching, starts)
 
-        first_tile = sum(self.cuts.footprint.panels[:2]) * self.steps[0] / rates.link_bytes
+        first_tile = sum(self.cuts.footprint.panels[:2]) * self.steps[0] * roads.seconds_per_byte(b)
         head = np.minimum(upload, first_tile)
         bounds = (
             head / self.steps[0] + compute + download / count,
@@ -87,7 +100,7 @@ class Candidate:
         busy = {"compute": compute[last], "upload": upload[last], "download": download[last]}
         busy["overhead"] = overhead[last] + cost.DISPATCH_SECONDS
         return Cost(
-            traffic_bytes=round(float(np.sum(a_bytes + b_bytes + c_bytes))) + op.output.nbytes,
+            traffic_bytes=round(traffic),
             seconds=float(times[last]) + cost.DISPATCH_SECONDS,
             bottleneck=max(busy, key=busy.__getitem__),
             step_seconds=float(np.max(compute / steps)),

@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 
 from distgemm.geometry import Shape, ceil_div
+from distgemm.locations import IN_MEMORY, Locations
 from distgemm.ops.pattern import Pattern
 from distgemm.ops.sparse_scheme import Stepping
 from distgemm.ops.spmm import BLOCKS, DENSE, PATTERN, Spmm
@@ -19,7 +20,7 @@ from distgemm.planning import search, slots, tiles
 from distgemm.planning.cuts import Cuts, Order
 from distgemm.planning.hardware import Hardware
 from distgemm.planning.ladder import Point, Score, climb, pieces, rung_of
-from distgemm.planning.plan import Plan, Shares, count_tasks, forecast_rates, worth_waking
+from distgemm.planning.plan import Plan, Shares, count_tasks, worth_waking
 from distgemm.planning.sparse_cost import Candidate
 from distgemm.planning.strips import Analysis, StripGrid, Strips, Tiles, most_tiles
 
@@ -33,18 +34,33 @@ _plans_lock = threading.Lock()
 
 
 def make_sparse_plan(
-    op: Spmm, pattern: Pattern, hardware: Hardware, least_tasks: int = 1, staged: bool = True
+    op: Spmm,
+    pattern: Pattern,
+    hardware: Hardware,
+    least_tasks: int = 1,
+    locations: Locations = IN_MEMORY,
 ) -> Plan:
-    key = (op, hardware, least_tasks, staged)
+    key = (op, hardware, least_tasks, locations)
     with _plans_lock:
         plan = _plans.pop(key, None)
     if plan is None and not op.output.nbytes:
         grid = StripGrid(op, (1,) * len(op.space), 1, (0,))
-        plan = Plan(slots.streaming(grid, hardware), hardware, 1, 0, 0, 0.0, "overhead", None)
+        plan = Plan(
+            slots.streaming(grid, hardware),
+            hardware,
+            1,
+            0,
+            0,
+            0.0,
+            "overhead",
+            None,
+            locations,
+            None,
+        )
     if plan is None:
-        workers = worth_waking(op, hardware, least_tasks)
-        best = _Search(op, pattern, hardware, workers, least_tasks).best()
-        plan = plan_from(best, hardware, least_tasks, staged)
+        workers = worth_waking(op, hardware, least_tasks, locations)
+        best = _Search(op, pattern, hardware, workers, least_tasks, locations).best()
+        plan = plan_from(best, hardware, least_tasks, locations)
     with _plans_lock:
         _plans[key] = plan
         while len(_plans) > _REMEMBERED_PLANS:
@@ -53,12 +69,12 @@ def make_sparse_plan(
 
 
 def plan_from(
-    best: Candidate, hardware: Hardware, least_tasks: int = 1, staged: bool = True
+    best: Candidate, hardware: Hardware, least_tasks: int = 1, locations: Locations = IN_MEMORY
 ) -> Plan:
     """Cut each worker's share into tasks of equal work."""
     runs = list(itertools.starmap(range, itertools.pairwise(best.starts.tolist())))
-    through_staging = best.estimate(hardware.traits, forecast_rates(hardware))
-    wanted = count_tasks(through_staging.seconds, best.tiles.count, len(runs), least_tasks)
+    cost = best.estimate(locations, hardware.traits, hardware.rates)
+    wanted = count_tasks(cost.seconds, best.tiles.count, len(runs), least_tasks)
     each = ceil_div(wanted, len(runs))
     while sum(min(each, len(run)) for run in runs) < wanted:
         each += ceil_div(each, 8)
@@ -68,9 +84,8 @@ def plan_from(
         tasks=(0, *itertools.accumulate(map(len, starts))),
         balance=best.balance,
     )
-    cost = through_staging if staged else best.estimate(hardware.traits, hardware.rates)
     figures = (cost.traffic_bytes, cost.seconds, cost.bottleneck)
-    return Plan(best.cuts, hardware, len(runs), shares.tasks[-1], *figures, shares)
+    return Plan(best.cuts, hardware, len(runs), shares.tasks[-1], *figures, shares, locations, None)
 
 
 def candidate(
@@ -108,8 +123,15 @@ class _Search:
     """A point is how finely the rows, the columns and a strip's blocks are cut."""
 
     def __init__(
-        self, op: Spmm, pattern: Pattern, hardware: Hardware, workers: int, least_tiles: int
+        self,
+        op: Spmm,
+        pattern: Pattern,
+        hardware: Hardware,
+        workers: int,
+        least_tiles: int,
+        locations: Locations,
     ) -> None:
+        self._locations = locations
         self._op, self._hardware, self._workers = op, hardware, workers
         self._least_tiles = min(least_tiles, most_tiles(op))
         self._analysis, self._height = Analysis(pattern), pattern.height
@@ -188,6 +210,6 @@ class _Search:
     def _rate(self, option: Candidate) -> Score:
         hardware, traits = self._hardware, self._hardware.traits
         excess = search.excess(option.cuts, hardware, self._least_tiles)
-        cost = option.estimate(traits, traits.reference)
+        cost = option.estimate(self._locations, traits, traits.reference)
         seconds = search.regretted_seconds(cost, option.cuts, traits, len(option.starts) - 1)
         return excess, seconds * max(1, option.balance / _FAIR_BALANCE) ** _BALANCE_POWER

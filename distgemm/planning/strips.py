@@ -32,6 +32,11 @@ class StripGrid(Grid):
     def steps(self) -> int:
         return self.op.stepping.steps
 
+    def edges(self, axis: int) -> list[range]:
+        if axis != len(self.tile) - 2:
+            return super().edges(axis)
+        return [self.box(0, row, 0)[axis] for row in range(len(self.bounds) - 1)]
+
     def box(self, batch: int, row: int, column: int) -> Box:
         *outer, _, columns = super().box(batch, 0, column)
         top, bottom = (bound * self.op.block_size for bound in self.bounds[row : row + 2])

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 from distgemm.geometry import Shape, ceil_div, round_up
+from distgemm.locations import IN_MEMORY, Locations, Road
 from distgemm.ops.base import Op
-from distgemm.planning.cost import link_bytes
 from distgemm.planning.cuts import Grid
 from distgemm.planning.hardware import Traits
+from distgemm.planning.roads import link_bytes
 
 
-def cut(op: Op, traits: Traits, pieces: Sequence[int]) -> Grid:
+def cut(op: Op, traits: Traits, pieces: Sequence[int], locations: Locations = IN_MEMORY) -> Grid:
     """`pieces` is for the batch, the rows, the columns and the sum."""
     tile = [1] * len(op.space)
     for group, count in zip((op.axes.batch, op.axes.rows, op.axes.columns), pieces, strict=False):
@@ -18,6 +19,7 @@ def cut(op: Op, traits: Traits, pieces: Sequence[int]) -> Grid:
             length = max(1, op.space[axis])
             tile[axis] = _edge(length, count, traits.granule)
             count = ceil_div(count, length)
+    _line_up(op, tile, locations)
     step = _edge(max(1, op.depth), pieces[3], traits.granule)
     plain = Grid(op, op.permitted(tuple(tile), step), step)
     others = [Grid(op, shape, step) for shape in _compact(op, plain.tile, traits)]
@@ -28,6 +30,26 @@ def _edge(length: int, pieces: int, granule: int) -> int:
     edge = ceil_div(length, pieces)
     quantum = min(granule, 1 << max(0, edge.bit_length() - 2))
     return min(length, round_up(edge, quantum))
+
+
+def _line_up(op: Op, tile: list[int], locations: Locations) -> None:
+    """Shorten edges so that tiles share no chunk of the result, and panels lie in one piece."""
+    for port in (*op.inputs[:2], op.output):
+        location = locations[port.name]
+        # A convolution's channels stand for two axes, and only its images are simple.
+        simple = len(port.axes) == len(port.shape)
+        for own, grain in enumerate(location.grain or ()):
+            if not (simple or (own == 0 and port.axes[0] in op.axes.rows)):
+                continue
+            axis, resident = port.axes[own], location.road is Road.RESIDENT
+            if axis == len(tile) or grain >= port.shape[own]:
+                continue
+            is_batch = own < len(port.shape) - 2  # which would cost most to copy
+            if resident and (is_batch or (own == 0 and tile[axis] < grain)):
+                fits = range(min(tile[axis], grain), tile[axis] // 2, -1)
+                tile[axis] = next((n for n in fits if not grain % n), min(tile[axis], grain))
+            elif grain < tile[axis] < op.space[axis]:
+                tile[axis] -= tile[axis] % grain
 
 
 def _compact(op: Op, tile: Shape, traits: Traits) -> Iterator[Shape]:

@@ -1,6 +1,7 @@
 """Turning an engine's `cluster` argument into a Dask client and a crew of workers."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import re
@@ -16,13 +17,19 @@ from distgemm.runtime.crew import Crew, Wishes
 from distgemm.runtime.embedded import EmbeddedCluster, default_cpu_workers
 from distgemm.runtime.latency import send_at_once
 
+PROTOCOLS = ("tcp", "ucx")
 _CONNECT_SECONDS = 10
 
 
-def connect(cluster: Any, wishes: Wishes, cleanup: contextlib.ExitStack) -> Crew:
+def connect(
+    cluster: Any, wishes: Wishes, protocol: str | None, cleanup: contextlib.ExitStack
+) -> Crew:
     """`cleanup` gets all that must be closed afterwards, which is only what was started here."""
+    if protocol not in (None, *PROTOCOLS):
+        raise InvalidInput(f"protocol is {protocol!r}; choose one of {', '.join(PROTOCOLS)}")
     if cluster is None:
-        return _embed(wishes, cleanup)
+        _check_installed(protocol or "tcp")
+        return _embed(wishes, protocol or "tcp", cleanup)
     if isinstance(cluster, Client):
         if cluster.asynchronous or cluster.status != "running":
             raise InvalidInput(
@@ -30,17 +37,36 @@ def connect(cluster: Any, wishes: Wishes, cleanup: contextlib.ExitStack) -> Crew
             )
         client = cluster
     else:
-        client = _client(_address(cluster), cleanup)
+        address = _address(cluster)
+        if isinstance(address, str):
+            address = f"{protocol}://{address}" if protocol and "://" not in address else address
+            _check_installed(address.partition("://")[0])
+        client = _client(address, cleanup)
+    found = str(getattr(client.scheduler, "address", ""))
+    if protocol and not found.startswith(protocol):
+        raise InvalidInput(f"protocol is {protocol}, but the cluster is at {found}; leave it out")
     return _crew(client, wishes, cleanup, dedicated=False)
 
 
-def _embed(wishes: Wishes, cleanup: contextlib.ExitStack) -> Crew:
+def _check_installed(protocol: str) -> None:
+    if protocol in ("ucx", "ucxx") and importlib.util.find_spec("distributed_ucxx") is None:
+        raise BackendUnavailable(
+            "the ucx protocol needs the package distributed-ucxx; install distgemm with the extra "
+            "ucx12 or ucx13, whichever matches the driver"
+        )
+
+
+def _embed(wishes: Wishes, protocol: str, cleanup: contextlib.ExitStack) -> Crew:
     if wishes.backend != "cpu":
         present, problem = gpus.inspect(os.environ, needs=["dask_cuda"])
         if problem is None:
             try:
                 return _start(
-                    "cuda", gpus.assign(gpus.visible(os.environ), wishes.workers), wishes, cleanup
+                    "cuda",
+                    gpus.assign(gpus.visible(os.environ), wishes.workers),
+                    protocol,
+                    wishes,
+                    cleanup,
                 )
             except BackendUnavailable as error:
                 problem = str(error)
@@ -48,12 +74,16 @@ def _embed(wishes: Wishes, cleanup: contextlib.ExitStack) -> Crew:
             raise BackendUnavailable(f"backend 'cuda' cannot be used: {problem}")
         if present:
             warnings.warn(f"using CPU workers although there is a GPU: {problem}", stacklevel=4)
-    return _start("cpu", [None] * (wishes.workers or default_cpu_workers()), wishes, cleanup)
+    return _start(
+        "cpu", [None] * (wishes.workers or default_cpu_workers()), protocol, wishes, cleanup
+    )
 
 
-def _start(backend: str, devices: Any, wishes: Wishes, cleanup: contextlib.ExitStack) -> Crew:
+def _start(
+    backend: str, devices: Any, protocol: str, wishes: Wishes, cleanup: contextlib.ExitStack
+) -> Crew:
     with contextlib.ExitStack() as started:
-        cluster = EmbeddedCluster(backend, devices, wishes.wait_seconds)
+        cluster = EmbeddedCluster(backend, devices, wishes.wait_seconds, protocol)
         started.callback(cluster.close)
         exact = replace(wishes, backend=backend, workers=len(devices))
         crew = _crew(_client(cluster.address, started), exact, started, dedicated=True)

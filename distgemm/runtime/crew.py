@@ -9,6 +9,7 @@ import statistics
 import threading
 import time
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine
 from dataclasses import dataclass
@@ -16,10 +17,13 @@ from typing import Any, TypeVar
 
 from distributed import Client
 
+from distgemm.dtypes import Spec
 from distgemm.errors import BackendUnavailable
 from distgemm.planning.hardware import Hardware, Rates
 from distgemm.runtime import station
+from distgemm.runtime.claims import Holding
 from distgemm.runtime.station import Profile, Settings, Survey
+from distgemm.storage.allocation import check_fits
 from distgemm.storage.lender import Lender
 from distgemm.units import format_count
 from distgemm.version import VERSION
@@ -54,6 +58,8 @@ class Crew:
         self.engine = secrets.token_hex(8)
         self.lender = Lender()
         self.waiters: set[asyncio.Task[None]] = set()  # for Dask's futures, on the client's loop
+        self.behind_scheduler: dict[str, bool] = {}  # whether a worker is closed to this host
+        self._holdings: weakref.WeakSet[Holding] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._surveys: dict[str, Survey | BaseException] = {}
         self._members: dict[str, Profile] = {}
@@ -108,6 +114,45 @@ class Crew:
             rates=Rates(*map(statistics.median, rates)),
         )
 
+    def memory_bytes(self, profile: Profile) -> int:
+        """The working memory of one member."""
+        with self._lock:
+            sharers = sum(
+                p.device.identity == profile.device.identity for p in self._members.values()
+            )
+        return max(1, int(self._memory_bytes(profile, max(1, sharers))))
+
+    def room_bytes(self) -> int:
+        """What resident pieces leave free on the fullest worker."""
+        members, held = self.members(), self._held_bytes()
+        sharing = Counter(profile.device.identity for profile in members.values())
+        return min(
+            (
+                int(_FREE_MEMORY_SHARE * p.device.free_bytes / sharing[p.device.identity]) - held[a]
+                for a, p in members.items()
+            ),
+            default=0,
+        )
+
+    def check_room(self, size: int) -> None:
+        """An embedded cluster spills to this host's memory, and no further."""
+        if self._dedicated:
+            on_gpus = self.room_bytes() * len(self._members) * (self.backend == "cuda")
+            advice = "free other Residents, or give a path as out"
+            check_fits("what is to be kept", Spec(max(0, size - max(0, on_gpus)), "u1"), advice)
+
+    def hold(self, holding: Holding) -> Holding:
+        with self._lock:
+            self._holdings.add(holding)
+        return holding
+
+    def ranked(self, turn: int, by_room: bool) -> list[str]:
+        """The members from the one whose `turn` it is, or from the one that holds least."""
+        members = list(self.members())
+        start = turn % max(1, len(members))
+        members = members[start:] + members[:start]
+        return sorted(members, key=self._held_bytes().__getitem__) if by_room else members
+
     def dismiss(self, worker: str, reason: BaseException) -> None:
         """Stop using a worker, although Dask still lists it."""
         with self._lock:
@@ -125,6 +170,9 @@ class Crew:
             if self.waiters:
                 await asyncio.wait(self.waiters, timeout=_SETTLE_SECONDS)
 
+        with self._lock:
+            for holding in self._holdings:
+                holding.free()
         with contextlib.suppress(BackendUnavailable):
             self.call(settle())
         if not self._dedicated:
@@ -155,6 +203,10 @@ class Crew:
         if self.backend == "cpu" and profile.dask_limit_bytes:
             default = min(default, _DEFAULT_MEMORY_SHARE["cpu"] * profile.dask_limit_bytes)
         return min(free, default)
+
+    def _held_bytes(self) -> Counter[str]:
+        with self._lock:
+            return sum((holding.bytes_by_worker for holding in self._holdings), Counter())
 
     def _threads(self) -> dict[str, int]:
         async def ask() -> dict[str, int]:

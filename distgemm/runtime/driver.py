@@ -1,29 +1,33 @@
-"""Seeing one job's tasks through Dask.
+"""Seeing one round of tasks through Dask.
 
 Each worker starts with a queue of neighbouring tasks, which share panels. One that runs out takes
-from the far end of the longest queue. A task is pinned to its worker, so Dask never runs it again
-by itself; the driver does that when the worker leaves.
+from the far end of the longest queue, unless their resident data would take longer to follow. A
+task is pinned to its worker, so Dask never runs it again by itself; the driver does that when the
+worker leaves.
 """
 
 import asyncio
 import itertools
-import pickle
 import queue
 import time
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-from distgemm.errors import BackendUnavailable, JobCancelled, JobFailed
+from distgemm.errors import BackendUnavailable, JobCancelled, JobFailed, PiecesLost
 from distgemm.events import Listener, TaskDone, TaskLost, Usage
-from distgemm.planning.plan import Plan
+from distgemm.runtime.courier import Courier
 from distgemm.runtime.crew import Crew
-from distgemm.runtime.station import Profile, compute_tiles
-from distgemm.runtime.workspace import Assignment
+from distgemm.runtime.rounds import Batch, Round
+from distgemm.runtime.station import Profile, run_task
 
 _TASKS_IN_FLIGHT = 2  # on each worker, so that its pipeline never drains
 _POLL_SECONDS = 0.5
-_MOST_LOSSES = 3  # of one task
+MOST_LOSSES = 3  # of one task
+
+# What became of an attempt, by its number. None cancels the job.
+News: TypeAlias = queue.SimpleQueue[tuple[int, Usage | BaseException] | None]
 
 
 @dataclass(eq=False)
@@ -31,57 +35,48 @@ class _Attempt:
     number: int
     task: int
     worker: str
+    arguments: tuple[bytes, range]
     waiter: "asyncio.Task[None] | None" = None  # for as long as it may be cancelled
 
 
 class Driver:
-    def __init__(self, crew: Crew, plan: Plan, needs_client: bool) -> None:
-        """`needs_client` says that an operand is in the client's memory."""
-        self._crew, self._plan, self._needs_client = crew, plan, needs_client
-        self._news: queue.SimpleQueue[tuple[int, Usage | BaseException] | None]
-        self._news = queue.SimpleQueue()
+    _numbers = itertools.count()  # over all rounds, which can hear of one another's attempts
+
+    def __init__(self, crew: Crew, job: str, tasks: Round, news: News, emit: Listener) -> None:
+        self._crew, self._job, self._round, self._news, self._emit = crew, job, tasks, news, emit
+        self._courier = Courier(crew, tasks.job, lambda error: news.put((-1, error)))
+        self._payloads: dict[str, dict[Batch, bytes]] = {}
         self._queues: dict[str, deque[int]] = {}
-        self._unplaced = deque(deque(plan.share(number)) for number in range(plan.workers))
+        self._unplaced: deque[int] = deque()
+        self._backlog = 0.0
         self._flying: dict[str, list[_Attempt]] = {}
         self._attempts: dict[int, _Attempt] = {}  # those in flight, by number
-        self._numbers = itertools.count()
         self._losses: Counter[int] = Counter()
 
-    def check_workers(self) -> None:
-        members = self._crew.members()
-        if self._plan.tasks and members and not any(map(self._suits, members.values())):
-            if self._needs_client and not any(p.reaches_client for p in members.values()):
-                raise BackendUnavailable(
-                    "an operand or the result is in this process's memory, which only workers of "
-                    "the same host and user can reach, and the cluster has none; pass .npy files "
-                    "on a file system that the workers share, for out too"
-                )
-            raise BackendUnavailable("no worker can run this plan any more; plan the job again")
+    def run(self, preferred: Sequence[str]) -> None:
+        """Do the tasks that are not done yet, on the `preferred` workers if few are needed.
 
-    def cancel(self) -> None:
-        """Make `run` stop. Any thread may call this."""
-        self._news.put(None)
-
-    def run(self, assignment: Assignment, emit: Listener) -> None:
-        """Once this has returned or raised, no worker that answers is working on the job."""
-        self._job, self._payload = assignment.job, pickle.dumps(assignment)
-        self._emit = emit
+        Once this has returned or raised, no worker that answers is working on the round.
+        """
         try:
-            with self._crew.lender.listen(self._job, self._hear):
-                self._drive()
+            with self._crew.lender.listen(self._round.job, self._hear):
+                self._drive(preferred)
         except BaseException:
-            self._crew.cancel(self._job, list(self._flying))
+            self._crew.cancel(self._round.job, list(self._flying))
             for attempt in self._attempts.values():
                 self._on_loop(self._drop, attempt)
             raise
+        finally:
+            self._courier.close()
 
     def _hear(self, attempt: int, *usage: Any) -> None:
         self._news.put((attempt, Usage(*usage)))
 
-    def _drive(self) -> None:
-        left = self._plan.tasks
+    def _drive(self, preferred: Sequence[str]) -> None:
+        left = len(self._round.tasks) - len(self._round.done)
         polled = staffed = time.monotonic()
-        self._place(self._crew.members())
+        if left:
+            self._start(preferred)
         while left:
             if self._news.empty():
                 self._top_up()
@@ -93,7 +88,7 @@ class Driver:
             except queue.Empty:
                 pass
             if left and time.monotonic() - polled >= _POLL_SECONDS:
-                self._place(self._members())
+                self._follow(self._members())
                 polled = time.monotonic()
                 staffed = polled if self._queues else staffed
                 if polled - staffed > self._crew.wishes.wait_seconds:
@@ -108,34 +103,56 @@ class Driver:
         except BackendUnavailable as error:
             raise JobFailed(str(error)) from None
 
-    def _suits(self, profile: Profile) -> bool:
-        planned = self._plan.cuts.abilities
-        able = profile.abilities & planned == planned
-        return able and (profile.reaches_client or not self._needs_client)
+    def _start(self, preferred: Sequence[str]) -> None:
+        members = self._crew.members()
+        ordered = dict.fromkeys((*(worker for worker in preferred if worker in members), *members))
+        able = [worker for worker in ordered if self._suits(worker, members[worker])]
+        if members and not able:
+            raise BackendUnavailable("no worker can run this plan any more; plan the job again")
+        if not able:
+            self._unplaced.extend(t for t in self._round.tasks if t not in self._round.done)
+            return
+        queues, self._backlog = self._round.placement(able)
+        for worker, tasks in queues.items():
+            self._take_on(worker, members[worker])
+            self._queues[worker].extend(tasks)
+        self._follow(members)
 
-    def _place(self, members: dict[str, Profile]) -> None:
+    def _suits(self, worker: str, profile: Profile) -> bool:
+        if worker not in self._payloads:
+            able = (profile.abilities, self._crew.memory_bytes(profile))
+            found = {batch: batch.payload(*able) for batch in self._round.batches}
+            self._payloads[worker] = {batch: found[batch] or b"" for batch in found}
+        return all(self._payloads[worker].values())
+
+    def _take_on(self, worker: str, profile: Profile) -> None:
+        self._queues[worker], self._flying[worker] = deque(), []
+        if not profile.reaches_client:
+            self._courier.serve(worker)
+
+    def _follow(self, members: dict[str, Profile]) -> None:
         """Take back the tasks of workers that have left, and give a queue to each newcomer."""
         for worker in [worker for worker in self._queues if worker not in members]:
             self._lose(worker)
         for worker, profile in members.items():
-            wanted = self._unplaced or self._plan.tasks > len(self._queues)
-            if worker not in self._queues and wanted and self._suits(profile):
-                self._queues[worker] = self._unplaced.popleft() if self._unplaced else deque()
-                self._flying[worker] = []
+            wanted = self._unplaced or len(self._round.tasks) > len(self._queues)
+            if worker not in self._queues and wanted and self._suits(worker, profile):
+                self._take_on(worker, profile)
 
     def _lose(self, worker: str) -> None:
         tasks = self._queues.pop(worker)
+        self._courier.drop(worker)
         for attempt in reversed(self._flying.pop(worker)):
             self._on_loop(self._drop, self._attempts.pop(attempt.number))
             self._losses[attempt.task] += 1
-            if self._losses[attempt.task] > _MOST_LOSSES:
+            if self._losses[attempt.task] > MOST_LOSSES:
                 raise JobFailed(
-                    f"task {attempt.task} lost its worker {_MOST_LOSSES + 1} times, last {worker}; "
+                    f"task {attempt.task} lost its worker {MOST_LOSSES + 1} times, last {worker}; "
                     "if the workers run out of memory, lower memory_limit"
                 )
             self._emit(TaskLost(self._job, attempt.task, worker))
             tasks.appendleft(attempt.task)
-        self._unplaced.append(tasks)
+        self._unplaced.extend(tasks)
 
     def _top_up(self) -> None:
         for depth in range(_TASKS_IN_FLIGHT):
@@ -143,23 +160,37 @@ class Driver:
                 if len(self._flying[worker]) != depth:
                     continue
                 if not tasks:
-                    longest = max((*self._unplaced, *self._queues.values()), key=len)
-                    # A busy worker leaves a last task to its owner, who has its panels.
-                    stolen = (len(longest) + (depth == 0)) // 2
-                    tasks.extendleft(longest.pop() for _ in range(stolen))
+                    tasks.extendleft(self._stolen(idle=depth == 0))
                 if tasks:
-                    attempt = _Attempt(next(self._numbers), tasks.popleft(), worker)
+                    task = tasks.popleft()
+                    batch, numbers = self._round.locate(task)
+                    arguments = (self._payloads[worker][batch], numbers)
+                    attempt = _Attempt(next(self._numbers), task, worker, arguments)
                     self._attempts[attempt.number] = attempt
                     self._flying[worker].append(attempt)
                     self._on_loop(self._submit, attempt)
 
+    def _stolen(self, idle: bool) -> list[int]:
+        """Last first. A busy worker leaves a last task to its owner, who has its panels."""
+        if self._unplaced:
+            return [self._unplaced.pop() for _ in range((len(self._unplaced) + 1) // 2)]
+        longest = max(self._queues.values(), key=len)
+        # The thief needs `backlog` more for each task, in units of the owner's time for one.
+        count = int((len(longest) + idle) / (2 + self._backlog))
+        if not count and idle and len(longest) > self._backlog:
+            count = 1
+        return [longest.pop() for _ in range(count)]
+
     def _record(self, number: int, outcome: Usage | BaseException) -> bool:
         """Whether this finished a task."""
+        if number < 0 and isinstance(outcome, BaseException):
+            raise outcome
         attempt = self._attempts.get(number)
         if attempt is None:
             return False  # it has been counted already, or given up for lost
         if isinstance(outcome, Usage):
             self._flying[attempt.worker].remove(self._attempts.pop(number))
+            self._round.done[attempt.task] = attempt.worker
             self._emit(TaskDone(self._job, attempt.task, attempt.worker, outcome))
             return True
         if isinstance(outcome, JobCancelled):  # not by this driver, so the worker is shutting down
@@ -170,7 +201,8 @@ class Driver:
         cause = (
             outcome if isinstance(outcome, JobFailed) else f"{type(outcome).__name__}: {outcome}"
         )
-        raise JobFailed(f"task {attempt.task} failed on {attempt.worker}: {cause}") from outcome
+        kind = PiecesLost if isinstance(outcome, PiecesLost) else JobFailed
+        raise kind(f"task {attempt.task} failed on {attempt.worker}: {cause}") from outcome
 
     def _on_loop(self, function: Any, attempt: _Attempt) -> None:
         """Dask's client does its work on an event loop, so its futures are handled there."""
@@ -185,13 +217,13 @@ class Driver:
         attempt.waiter.add_done_callback(self._crew.waiters.discard)
 
     async def _await(self, attempt: _Attempt) -> None:
-        plan, task, future = self._plan, attempt.task, None
+        task, future = attempt.task, None
         try:
             future = self._crew.client.submit(
-                compute_tiles,
-                *(self._crew.engine, self._payload, attempt.number, plan.tiles_of(task)),
-                plan.tasks > plan.workers,
-                key=(f"{plan.op.name}-{self._job}", task, attempt.number),
+                run_task,
+                *(self._crew.engine, attempt.number, *attempt.arguments),
+                len(self._round.tasks) > len(self._queues),
+                key=(f"{self._round.name}-{self._job}", task, attempt.number),
                 workers=[attempt.worker],
                 priority=-task,
             )

@@ -29,13 +29,16 @@ def default_cpu_workers() -> int:
 class EmbeddedCluster:
     """A scheduler and one worker for each entry of `gpus`, on loopback, in other processes."""
 
-    def __init__(self, backend: str, gpus: Sequence[str | None], wait_seconds: float) -> None:
+    def __init__(
+        self, backend: str, gpus: Sequence[str | None], wait_seconds: float, protocol: str = "tcp"
+    ) -> None:
         self._owner = os.getpid()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         listen, low = os.pipe()
         reply = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 3)  # a daemon may have closed 0 to 2
         os.close(low)
         settings = {"backend": backend, "gpus": list(gpus), "parent": self._owner, "reply": reply}
+        settings["protocol"] = protocol
         paths = (os.path.abspath(path) for path in sys.path if path)
         package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join([*paths, package])}

@@ -37,6 +37,7 @@ _WORKER_OPTIONS: dict[str, Any] = {
     "memory_limit": 0,
     "preload": ["distgemm.runtime.latency"],
 }
+_RESIDENT_SHARE = 0.8  # of a GPU, beyond which its workers spill to the host
 _CONFIG = {
     "distributed.worker.profile.enabled": False,  # its sampling thread competes for the GIL
     "distributed.scheduler.work-stealing": False,  # the driver places the tasks
@@ -54,15 +55,16 @@ class _PromptScheduler(SchedulerPlugin):
             send_at_once(scheduler.client_comms[client])
 
 
-def _worker(scheduler: str, backend: str, gpu: str | None, number: int) -> Any:
-    """A worker that sees `gpu` alone from its first instruction on."""
+def _worker(scheduler: str, backend: str, gpus: list[str | None], number: int) -> Any:
+    """A worker that sees its GPU alone from its first instruction on."""
+    gpu = gpus[number]
     options = {**_WORKER_OPTIONS, "name": f"{backend}-{number}"}
     if backend == "cpu":
         return Nanny(scheduler, env={} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}, **options)
     from dask_cuda import CUDAWorker
 
     os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu)  # dask-cuda starts a worker for each entry
-    return CUDAWorker(scheduler, **options)
+    return CUDAWorker(scheduler, device_memory_limit=_RESIDENT_SHARE / gpus.count(gpu), **options)
 
 
 def _end_with_parent(parent: int, directory: str) -> None:
@@ -79,16 +81,16 @@ def _end(directory: str) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)  # a group that this process leads, or an error
 
 
-async def _serve(backend: str, gpus: list[str | None], reply: int) -> None:
+async def _serve(backend: str, gpus: list[str | None], reply: int, protocol: str) -> None:
     scheduler = await Scheduler(
         host=_LOOPBACK,
         port=0,
-        protocol="tcp",
+        protocol=protocol,
         dashboard=importlib.util.find_spec("bokeh") is not None,
         dashboard_address=_ANY_PORT,
         plugins=[_PromptScheduler()],
     )
-    workers = [_worker(scheduler.address, backend, gpu, i) for i, gpu in enumerate(gpus)]
+    workers = [_worker(scheduler.address, backend, gpus, i) for i in range(len(gpus))]
     await asyncio.gather(*workers)
     os.write(reply, f"{scheduler.address}\n".encode())
     await scheduler.finished()

@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,33 +14,39 @@ from distgemm.errors import JobCancelled
 from distgemm.events import Event, JobEnded, JobStarted, Listener, Report, Tally
 from distgemm.planning.plan import Plan
 from distgemm.runtime.crew import Crew
-from distgemm.runtime.driver import Driver
-from distgemm.runtime.workspace import Assignment
+from distgemm.runtime.execution import Execution
 from distgemm.storage.operands import Operand
-from distgemm.storage.outputs import Output
 
 _log = logging.getLogger("distgemm")
+
+
+@dataclass(frozen=True)
+class Work:
+    op: str
+    tasks: int
+    inputs: Sequence[Operand]
+    do: Callable[[Execution], Any]  # returns the result
+    plan: Plan | None = None  # of an operation
+    turn: int = 0
 
 
 class Job:
     """What `Engine.submit` returns."""
 
     def __init__(
-        self,
-        crew: Crew,
-        plan: Plan,
-        inputs: Sequence[Operand],
-        output: Output,
-        name: str | None,
-        listeners: Sequence[Listener],
+        self, crew: Crew, work: Work, name: str | None, listeners: Sequence[Listener]
     ) -> None:
-        self.id, self.name, self.plan = secrets.token_hex(8), name, plan
-        self._crew, self._inputs, self._output = crew, inputs, output
+        self.id, self.name, self.plan = secrets.token_hex(8), name, work.plan
+        self._work: Work | None = work
+        self._backend = crew.backend
         self._tally = Tally()
         self._emit = partial(_broadcast, (self._tally, *listeners))
-        needs_client = output.needs_client or any(operand.needs_client for operand in inputs)
-        self._driver = Driver(crew, plan, needs_client)
-        self._driver.check_workers()
+        self._execution = Execution(crew, self.id, self._emit, work.turn)
+        with contextlib.ExitStack() as reserved:
+            for operand in work.inputs:
+                reserved.enter_context(operand.reserved())
+            self._reserved = reserved.pop_all()
+        self._result: Any = None
         self._error: BaseException | None = None
         self._done = threading.Event()
         self._thread: threading.Thread | None = None
@@ -59,11 +66,11 @@ class Job:
             raise TimeoutError(f"the job is still running after {timeout} s")
         if self._error is not None:
             raise self._error
-        return self._output.result
+        return self._result
 
     def cancel(self) -> bool:
         """Stop the job, and wait until it writes no more. False if it ended by itself first."""
-        self._driver.cancel()
+        self._execution.cancel()
         # A signal handler may call this on the job's own thread, which cannot wait for itself.
         if self._thread is not threading.current_thread():
             self._done.wait()
@@ -73,21 +80,16 @@ class Job:
         self, scope: contextlib.AbstractContextManager[None], on_report: Callable[[Report], None]
     ) -> None:
         """Do the job on the calling thread, and keep its outcome for `result`."""
-        plan, start = self.plan, time.perf_counter()
+        work, self._work, start = self._work, None, time.perf_counter()
+        assert work is not None
         self._thread = threading.current_thread()
-        op, backend = plan.op, plan.hardware.backend
+        precision, flops = (work.plan.precision, work.plan.op.flops) if work.plan else ("full", 0)
         try:
             self._emit(
-                JobStarted(
-                    self.id, self.name, op.name, backend, plan.precision, plan.tasks, op.flops
-                )
+                JobStarted(self.id, self.name, work.op, self._backend, precision, work.tasks, flops)
             )
-            with scope, contextlib.ExitStack() as opened:
-                lender = self._crew.lender
-                sources = tuple(opened.enter_context(x.offer(lender)) for x in self._inputs)
-                sink = opened.enter_context(self._output.open(lender))
-                limit = plan.hardware.memory_bytes
-                self._driver.run(Assignment(self.id, plan.cuts, sources, sink, limit), self._emit)
+            with self._reserved, scope:
+                self._result = work.do(self._execution)
             state = "done"
         except BaseException as error:
             self._error = error
@@ -97,7 +99,6 @@ class Job:
             if self.report is not None:
                 on_report(self.report)
         finally:
-            self._inputs = ()
             self._done.set()
 
 

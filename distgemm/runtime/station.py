@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 import threading
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +16,18 @@ from distributed import get_worker, secede
 
 from distgemm.backends.base import Device
 from distgemm.backends.table import open_backend
+from distgemm.dtypes import HostArray
 from distgemm.errors import BackendUnavailable, JobCancelled
 from distgemm.events import Usage
+from distgemm.geometry import Shape
 from distgemm.ops.base import Abilities
 from distgemm.planning.hardware import Rates
 from distgemm.runtime import calibration, gpus
 from distgemm.runtime.pipeline import Pipeline
 from distgemm.runtime.transfers import LEAST_HOST_BYTES, size_staging
 from distgemm.storage.borrower import Borrower
+from distgemm.storage.mailbox import Mailbox
+from distgemm.storage.shelf import Key, Shelf, serve_piece, store
 from distgemm.version import VERSION
 
 _IDLE_SECONDS = 10.0  # after which a worker gives its working memory back
@@ -72,7 +77,10 @@ class Station:
                 min(settings.cores, _MOST_COPY_THREADS[settings.backend]),
                 settings.host_memory_bytes or _default_staging_bytes(settings.dask_limit_bytes),
             )
-            self.pipeline = Pipeline(backend, borrower, threads, buffer_bytes)
+            worker = stations.worker
+            self.mailbox, shelf = Mailbox(worker.loop.asyncio_loop), Shelf(worker, backend)
+            cleanup.callback(shelf.drop, settings.engine)
+            self.pipeline = Pipeline(borrower, self.mailbox, shelf, threads, buffer_bytes)
             cleanup.callback(self.pipeline.close)
             stages = self.pipeline.stages
             if settings.backend == "cpu":  # OpenMP keeps its count per thread
@@ -113,17 +121,50 @@ def _default_staging_bytes(dask_limit_bytes: int | None) -> int | None:
 class Stations(dict[str, Station]):
     """A worker's stations by engine. Dask closes it with the worker, as an extension."""
 
+    def __init__(self, worker: Any) -> None:
+        self.worker = worker
+        worker.handlers.update(
+            distgemm_hello=self._hello,
+            distgemm_mail=self._mail,
+            distgemm_piece=self._piece,
+        )
+
     @classmethod
     def of(cls, worker: Any) -> "Stations":
-        stations: Stations = worker.extensions.setdefault("distgemm", cls())
+        if "distgemm" not in worker.extensions:
+            worker.extensions["distgemm"] = cls(worker)
+        stations: Stations = worker.extensions["distgemm"]
         return stations
 
     def close(self) -> None:
         for station in list(self.values()):
             station.close()
 
+    def _hello(self, engine: str) -> str | None:
+        return self.worker.address if engine in self else None
+
+    async def _piece(self, key: Key, region: list[Any]) -> dict[str, Any]:
+        return await serve_piece(self.worker, key, region)
+
+    async def _mail(self, engine: str, verb: str, **arguments: Any) -> Any:
+        """A courier's call. A station that has closed answers None."""
+        if engine not in self:
+            return None
+        mailbox = self[engine].mailbox
+        verbs: dict[str, Callable[..., Awaitable[Any]]] = {
+            "collect": mailbox.collect,
+            "take": mailbox.take,
+            "answer": mailbox.answer,
+            "store": self._store,
+        }
+        return await verbs[verb](**arguments)
+
+    async def _store(self, key: Key, data: HostArray, shape: Shape, dtype: str) -> None:
+        await store(self.worker, key, data.view(dtype).reshape(shape))
+
 
 def survey(dask_worker: Any) -> Survey:
+    Stations.of(dask_worker)  # any worker may come to hold a chunk that others need
     present, problem = gpus.inspect(os.environ)
     limit = dask_worker.memory_manager.memory_limit
     return Survey(VERSION, socket.gethostname(), cpu_count(), problem, present, limit)
@@ -152,7 +193,15 @@ async def cancel_job(engine: str, job: str, dask_worker: Any) -> None:
         await asyncio.to_thread(station.pipeline.cancel, job)
 
 
-def compute_tiles(engine: str, payload: bytes, attempt: int, tiles: range, more: bool) -> Usage:
+def of_this_worker(engine: str | None) -> Station | None:
+    """For a task that may be running anywhere."""
+    try:
+        return Stations.of(get_worker()).get(engine or "")
+    except ValueError:
+        return None
+
+
+def run_task(engine: str, attempt: int, payload: bytes, numbers: range, more: bool) -> Usage:
     """The Dask task. `more` says that further tasks of the job are meant for this worker."""
     worker = get_worker()
     station = Stations.of(worker).get(engine)
@@ -160,8 +209,8 @@ def compute_tiles(engine: str, payload: bytes, attempt: int, tiles: range, more:
         raise JobCancelled("the engine has been closed")
     # With one thread, the next task could not start while this one waits for its last tiles.
     on_issued = secede if more and worker.state.nthreads == 1 else lambda: None
-    assignment = pickle.loads(payload)
-    usage = station.pipeline.run(assignment, tiles, on_issued)
+    order = pickle.loads(payload)
+    usage = station.pipeline.run(order, numbers, on_issued)
     # A client on this host hears at once, about 5 ms before Dask brings it the same news.
-    station.borrower.tell(assignment.job, attempt, *vars(usage).values())
+    station.borrower.tell(order.job, attempt, *vars(usage).values())
     return usage

@@ -16,8 +16,9 @@ from distgemm.geometry import Box, shape_of
 from distgemm.kernels.base import Step
 from distgemm.ops.base import Port
 from distgemm.regions import Region
+from distgemm.runtime.orders import Assignment
 from distgemm.runtime.transfers import Channel, Transfer
-from distgemm.runtime.workspace import Assignment, Launched, OutputSlot, Panel, Workspace
+from distgemm.runtime.workspace import Launched, OutputSlot, Panel, Workspace
 from distgemm.storage.base import Access, Store
 from distgemm.units import MiB
 
@@ -43,6 +44,7 @@ class _Tile:
     region: Box  # of the output
     array: Array
     slot: OutputSlot
+    kept: bool  # whether `array` stays on the device as the result, and is not in the slot
 
 
 class Task:
@@ -62,6 +64,7 @@ class Task:
         self._waiting: deque[tuple[int, Future[Launched]]] = deque(maxlen=_MOST_STEPS_AHEAD)
         self._opening: list[Transfer] = []  # the first step's uploads, until they are joined
         self._uploaded_bytes = self._downloaded_bytes = 0
+        self._keeps = False
         self.kernel_seconds = 0.0
 
     @property
@@ -99,9 +102,17 @@ class Task:
         op, outputs = self._op, self._workspace.outputs
         outputs.rotate()
         region = op.region(op.output, box, range(0))
-        array = self._view(outputs[0].buffer, op.output, self._assignment.sink, region)
+        slot = outputs[0]
+        if self._keeps and slot.last_use is not None:
+            slot.last_use.result()  # Dask cannot spill a tile yet, so only a few are begun
+        strides = op.output.strides(shape_of(region), self._assignment.sink.transposed)
+        room = self._sink.room(region, op.output.dtype, strides)
+        self._keeps = room is not None
+        if self._keeps:
+            return _Tile(region, room, slot, kept=True)
+        array = self._view(slot.buffer, op.output, self._assignment.sink, region)
         self._downloaded_bytes += array.nbytes
-        return _Tile(region, array, outputs[0])
+        return _Tile(region, array, slot, kept=False)
 
     def _queue_step(self, tile: _Tile, work: Step) -> None:
         self._workspace.check()
@@ -111,6 +122,7 @@ class Task:
         ]
         step = self._stages.compute.submit(self._launch, tile, work, panels)
         self._steps.append(step)
+        tile.slot.last_use = step
         for panel in filter(None, panels):
             panel.last_use = step
         if self._uploaded_bytes > before:
@@ -136,11 +148,21 @@ class Task:
         free = old.last_use.result().end if old.last_use else None
         store = self._assignment.sources[number]
         array = self._view(old.buffer, self._op.inputs[number], store, box)
-        stop = self._workspace.stop
-        upload = self._stages.uploads.start(self._sources[number], box, array, free, stop)
+        uploads, source = self._stages.uploads, self._sources[number]
+        found = (
+            None if self._workspace.kernel.alters_panels else uploads.in_place(source, box, array)
+        )
+        if found is not None and free is not None:
+            free.wait()  # or pieces that Dask would spill could pile up under queued steps
+        if found is None:
+            upload = uploads.start(source, box, array, free, self._workspace.stop)
+            panel = Panel(old.buffer, old.spare, array, upload)
+        else:
+            upload = Transfer()
+            panel = Panel(old.buffer, old.spare, found, upload, in_place=True)
         panels.popitem(last=False)
-        panel = panels[box] = Panel(old.buffer, old.spare, array, upload)
-        self._uploaded_bytes += array.nbytes
+        panels[box] = panel
+        self._uploaded_bytes += upload.traffic_bytes
         if not self._steps:
             self._opening.append(upload)
         elif upload.mark is not None and self._uploaded_bytes > _MOST_OVERTAKING_BYTES:
@@ -165,9 +187,13 @@ class Task:
             end = stream.mark()
             if not step.last:
                 return Launched(start, end, Transfer())
-            tile.slot.download = self._stages.downloads.start(
-                self._sink, tile.region, tile.array, end, workspace.stop
-            )
+            downloads, sink = self._stages.downloads, self._sink
+            if tile.kept:
+                tile.slot.download = downloads.hand_over(sink, tile.region, end)
+            else:
+                tile.slot.download = downloads.start(
+                    sink, tile.region, tile.array, end, workspace.stop
+                )
             return Launched(start, end, tile.slot.download)
         except BaseException as error:
             workspace.fail(error)  # before the next step can build on this one

@@ -1,20 +1,23 @@
 """Moving boxes between operands and the device.
 
-Page-locked shared memory is copied directly. Everything else is cut into chunks, which a pool of
-threads passes through a reused arena of page-locked staging buffers, one for each thread.
+The device itself copies page-locked shared memory, and the pieces that it holds. Everything else is
+cut into chunks, which a pool of threads passes through a reused arena of page-locked staging
+buffers, one for each thread.
 """
 
 import concurrent.futures
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from distgemm.backends.base import Array, Backend, Mark
+from distgemm.chunks import Chunks, grown
 from distgemm.errors import JobCancelled
-from distgemm.geometry import Box, index, is_transposed, layout, split
+from distgemm.geometry import Box, index, is_transposed, layout, shape_of, split, within
 from distgemm.regions import Region, resolved, shifted
-from distgemm.storage.base import Access
+from distgemm.storage.base import Access, Fragment
 from distgemm.storage.segments import Segment
 from distgemm.units import KiB, MiB
 
@@ -22,15 +25,17 @@ from distgemm.units import KiB, MiB
 _BUFFERS_PER_THREAD = 4
 _BUFFER_BYTES = (64 * KiB, 16 * MiB)
 _EARLY_BYTES, _EARLY_CHUNK_BYTES = 384 * MiB, 8 * MiB
+_GRAIN_BYTES = 4 * MiB  # in which an operand's own small chunks are moved together
 LEAST_HOST_BYTES = _BUFFERS_PER_THREAD * _BUFFER_BYTES[0]
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """A copy under way: by threads, or by the device alone until `mark`."""
+    """A copy under way: by threads, and by the device alone until `mark`."""
 
     chunks: Sequence[Future[None]] = ()
     mark: Mark | None = None
+    traffic_bytes: int = 0  # that were not on the device already
 
     def join(self) -> Mark | None:
         """Wait for the threads. What is left ends at the returned mark."""
@@ -89,8 +94,16 @@ class Channel:
             if after is not None:
                 self._direct.after(after)
             self._direct.copy(*((array, window) if self._upload else (window, array)))
-            return Transfer(mark=self._direct.mark())
-
+            return Transfer(mark=self._direct.mark(), traffic_bytes=array.nbytes)
+        parts, mark = [tuple(map(range, array.shape))], None
+        if self._upload and (fragments := access.fragments(region)) is not None:
+            parts, mark = self._gather(fragments, array, after)
+        elif access.grain is not None and not picking:
+            edges = grown(
+                access.grain, tuple(cut.stop for cut in box), _GRAIN_BYTES // array.itemsize
+            )
+            cells = Chunks.regular(tuple(cut.stop for cut in box), edges)
+            parts = [resolved(meeting.outer)[0] for meeting in cells.meetings(box)]
         transposed = is_transposed(array.shape, array.strides)
 
         def move(part: Box) -> None:
@@ -106,7 +119,7 @@ class Channel:
                     self._copy(chunk, staged, after)
                 else:
                     self._copy(staged, chunk, after)
-                    access.write(resolved(shifted(part, box))[0], staged)
+                    access.write(within(part, box), staged)
             finally:
                 self._idle.append(buffer)
 
@@ -114,18 +127,68 @@ class Channel:
         # sooner if more threads share them.
         if self._latest is None or self._latest.done():
             self._burst_bytes = 0
-        self._burst_bytes += array.nbytes
-        early = self._burst_bytes <= _EARLY_BYTES
+        size = array.itemsize * sum(math.prod(shape_of(part)) for part in parts)
+        self._burst_bytes += size
+        early = self._burst_bytes <= _EARLY_BYTES and access.grain is None
         chunk_bytes = min(self._buffer_bytes, _EARLY_CHUNK_BYTES) if early else self._buffer_bytes
-        parts = split(array.shape, chunk_bytes // array.dtype.itemsize, transposed)
-        chunks = [self._pool.submit(move, part) for part in parts]
-        self._latest = chunks[-1]
-        return Transfer(chunks)
+        chunks = [
+            self._pool.submit(move, within(chunk, part))
+            for part in parts
+            for chunk in split(shape_of(part), chunk_bytes // array.itemsize, transposed)
+        ]
+        self._latest = chunks[-1] if chunks else self._latest
+        return Transfer(chunks, mark, size)
+
+    def in_place(self, access: Access, region: Region, like: Array = None) -> Array:
+        """The region where it is, if that is on this device, and else None.
+
+        It must lie exactly as `like` does, so that it gives the same bits as a copy would.
+        """
+        box, picking = resolved(region)
+        first = None if picking else next(access.fragments(box) or iter(()), None)
+        if first is None or shape_of(first.outer) != shape_of(box):
+            return None
+        inner, picking = resolved(first.inner)
+        if picking or not self._backend.holds(first.array):
+            return None
+        view = first.array[index(inner)]
+        if like is None:
+            return view if view.flags.c_contiguous or view.strides[-1] == view.itemsize else None
+        axes = zip(view.shape, view.strides, like.strides, strict=True)
+        if self._backend.is_aligned(view) and all(n == 1 or x == y for n, x, y in axes):
+            return self._backend.restride(view, view.shape, like.strides)
+        return None
+
+    def hand_over(self, access: Access, box: Box, after: Mark) -> Transfer:
+        """In the place of a download, for a tile that stays on the device."""
+
+        def finish() -> None:
+            after.wait()
+            access.filled(box)
+
+        return Transfer([self._pool.submit(finish)])
 
     def close(self) -> None:
         self._pool.shutdown()
         for unlock in filter(None, self._unlocks):
             unlock()
+
+    def _gather(
+        self, fragments: Iterator[Fragment], array: Array, after: Mark | None
+    ) -> tuple[list[Box], Mark]:
+        """Copy the fragments that are on this device. Returns the boxes that are left."""
+        if after is not None:
+            self._direct.after(after)
+        left, scattered = [], False
+        for outer, source, inner in fragments:
+            box, picking = resolved(outer)
+            if self._backend.holds(source):
+                self._direct.gather(array, outer, source, inner)
+            else:
+                left.append(box)
+                scattered = scattered or picking is not None
+        # Places that are strewn over the panel are no box, so then all of it is read again.
+        return [tuple(map(range, array.shape))] if scattered else left, self._direct.mark()
 
     def _copy(self, target: Array, source: Array, after: Mark | None) -> None:
         if after is not None:

@@ -1,5 +1,6 @@
 """One job's memory on one device, divided into the slots that its cuts ask for."""
 
+import itertools
 import threading
 from collections import OrderedDict, deque
 from concurrent.futures import Future
@@ -8,21 +9,10 @@ from dataclasses import dataclass, field
 from distgemm.backends.base import Array, Backend, Calculator, Mark
 from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_kernel
-from distgemm.planning.cuts import Cuts, aligned
+from distgemm.planning.cuts import aligned
 from distgemm.regions import Region
+from distgemm.runtime.orders import Assignment
 from distgemm.runtime.transfers import Transfer
-from distgemm.storage.base import Store
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """A job, as every one of its tasks describes it to a worker."""
-
-    job: str
-    cuts: Cuts
-    sources: tuple[Store, ...]
-    sink: Store
-    memory_bytes: int  # the limit, which reused memory must keep too
 
 
 @dataclass(frozen=True)
@@ -44,19 +34,22 @@ class Panel:
     upload: Transfer = field(default_factory=Transfer)
     prepared: Array = None
     last_use: Future[Launched] | None = None
+    in_place: bool = False  # whether `array` is part of a resident piece, and not in `buffer`
 
 
 @dataclass(eq=False)
 class OutputSlot:
     buffer: Array
     download: Transfer = field(default_factory=Transfer)
+    last_use: Future[Launched] | None = None
 
 
 class Workspace:
     def __init__(
         self, assignment: Assignment, memory: Array, backend: Backend, calculator: Calculator
     ) -> None:
-        self.job, cuts, used = assignment.job, assignment.cuts, 0
+        self.job, self.part, cuts, used = assignment.job, assignment.part, assignment.cuts, 0
+        self._empty = itertools.count()
         self.stop = threading.Event()
         self.error: BaseException | None = None
 
@@ -70,7 +63,7 @@ class Workspace:
         self.library = take(cuts.library_bytes)
         # By input, the panels by region, least recently used first. Empty slots go by a number.
         self.panels: list[OrderedDict[Region | int, Panel]] = [
-            OrderedDict((number, Panel(take(raw), take(spare))) for number in range(slots))
+            OrderedDict((next(self._empty), Panel(take(raw), take(spare))) for _ in range(slots))
             for slots, raw, spare in zip(
                 cuts.panel_slots, sizes.panels, sizes.prepared, strict=True
             )
@@ -82,6 +75,15 @@ class Workspace:
             cuts.abilities, grid.tile, grid.step, backend, calculator, scratch, self.check
         )
         self.kernel = make_kernel(grid.op, setting)
+
+    def let_go(self) -> None:
+        """While no task runs, no slot keeps a resident piece from being freed."""
+        for panels in self.panels:
+            for region, panel in list(panels.items()):
+                if panel.in_place:
+                    del panels[region]
+                    panels[number := next(self._empty)] = Panel(panel.buffer, panel.spare)
+                    panels.move_to_end(number, last=False)
 
     def fail(self, error: BaseException) -> BaseException:
         """Stop every task that uses these slots. Returns the first error, which is the cause."""

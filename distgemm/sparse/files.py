@@ -1,5 +1,6 @@
 """Sparse matrices from files, whose first bytes tell their format."""
 
+import codecs
 import contextlib
 import gzip
 import io
@@ -33,6 +34,17 @@ def read(path: str, source: str, block_size: Any) -> Stored:
         else:
             matrix = _matrix_market(file, source, gzipped=start.startswith(_GZIP))
     return conversions.from_scipy(matrix, block_size, source)
+
+
+def is_sparse_file(path: "str | os.PathLike[Any]") -> bool:
+    try:
+        with open(path, "rb") as file:
+            start = file.read(64)
+    except OSError:
+        return False
+    text = start.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    binary = start.startswith((saved.MAGIC, _GZIP + b"\x08", _ZIP + b"\x03\x04"))
+    return binary or text.startswith(b"%%matrixmarket")
 
 
 @contextlib.contextmanager

@@ -1,18 +1,23 @@
 """The sparse operand of a call, and the arrays through which workers reach it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import scipy.sparse
 
-from distgemm.dtypes import HostArray
+from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import InvalidInput
+from distgemm.ops.pattern import Pattern, SparseSpec
+from distgemm.regions import Region, copy_region, resolved
 from distgemm.sparse import conversions, files
 from distgemm.sparse.block_ell import BlockEll
-from distgemm.sparse.stored import block_edge
-from distgemm.storage.operands import ArrayOperand, Operand, as_path
-from distgemm.storage.patterns import PatternOperand
+from distgemm.sparse.stored import Stored, block_edge
+from distgemm.storage.base import Access
+from distgemm.storage.operands import Operand, as_path
+from distgemm.storage.patterns import PatternOperand, mapped
 
 
 def as_block_ell(name: str, value: Any, block_size: Any) -> BlockEll:
@@ -36,17 +41,40 @@ def as_block_ell(name: str, value: Any, block_size: Any) -> BlockEll:
 
 
 def operands_of(matrix: BlockEll, transposed: bool) -> dict[str, Operand]:
-    stored, pattern = matrix._stored, matrix._pattern(transposed)
-
-    def operand(array: HostArray) -> ArrayOperand:
-        found = ArrayOperand("a", array)
-        if found.file is not None:
-            found.file = replace(found.file, modified_ns=stored.modified_ns)
-        return found
-
-    arrays = (pattern.starts, pattern.columns, pattern.places)
-    indices = [operand(array) for array in arrays if array is not None]
+    stored = matrix._stored
     return {
-        "a": operand(stored.multipliable(transposed)),
-        "pattern": PatternOperand(pattern, indices),
+        "a": mapped(stored.multipliable(transposed), stored.modified_ns),
+        "pattern": PatternOperand(matrix._pattern(transposed), stored.modified_ns),
     }
+
+
+def taken_apart(matrix: BlockEll) -> tuple[Operand, SparseSpec, Callable[[HostArray], BlockEll]]:
+    """Its blocks without padding, the pattern of those, and what makes a matrix of them again."""
+    stored, pattern = matrix._stored, matrix._stored.pattern
+    packed = Pattern.of(pattern.starts, pattern.columns, None, pattern.width)
+    spots = None if stored.spots is None else np.array(stored.spots)
+    hollow = Stored(
+        stored.shape,
+        np.empty((0, *stored.pool.shape[1:]), stored.dtype),
+        packed,
+        stored.slots,
+        spots,
+    )
+
+    def rebuilt(blocks: HostArray) -> BlockEll:
+        return BlockEll._of(replace(hollow, pool=blocks))
+
+    return _Blocks(stored), SparseSpec(BlockEll._of(hollow)), rebuilt
+
+
+class _Blocks(Operand, Access):
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+        self.spec = Spec((stored.pattern.blocks, *stored.pool.shape[1:]), stored.dtype)
+
+    def open(self, writable: bool = False) -> Access:
+        return self
+
+    def read(self, region: Region, target: HostArray) -> None:
+        blocks, *inner = resolved(region)[0]
+        copy_region(target, self._stored.blocks(blocks), (range(len(blocks)), *inner))

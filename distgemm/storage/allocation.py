@@ -14,7 +14,7 @@ from distgemm.units import MiB, format_bytes
 _SMALLEST_SHARED_BYTES = MiB
 
 
-def check_fits(name: str, spec: Spec, advice: str = "use a .npy file instead") -> None:
+def check_fits(name: str, spec: Spec, advice: str = "give a path as out") -> None:
     if spec.nbytes <= _unused_bytes():
         return
     available = psutil.virtual_memory().available + psutil.swap_memory().free

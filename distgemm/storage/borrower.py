@@ -41,6 +41,10 @@ class Borrower:
         self._lifeline: socket.socket | None = None
         self._watched: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
+    @property
+    def reaches_client(self) -> bool:
+        return self._lifeline is not None
+
     def watch_client(self, on_exit: Callable[[], object]) -> bool:
         """Call `on_exit` when the client closes or dies. False if it is out of reach."""
         try:
@@ -60,8 +64,13 @@ class Borrower:
 
     def read(self, loan: int, region: Region, target: HostArray) -> None:
         """Have the client copy a region of its array into `target`."""
+
+        def unstaged(part: Box, room: HostArray) -> None:
+            self.read(loan, shifted(part, region), room)
+            target[index(part)] = room
+
         if not isinstance(owner_of(target), Segment):
-            self._read_unstaged(loan, region, target)
+            self._through_own_buffer(target, unstaged)
             return
         _, picking = resolved(region)
         if picking is None:
@@ -73,9 +82,17 @@ class Borrower:
             part = (*whole[: picking.axis], cut, *whole[picking.axis + 1 :])
             self._copy("read", loan, shifted(part, region), target[index(part)])
 
-    def write(self, loan: int, box: Box, staged: HostArray) -> None:
-        """Have the client copy `staged`, a view of a staging buffer, into its array."""
-        self._copy("write", loan, box, staged)
+    def write(self, loan: int, box: Box, source: HostArray) -> None:
+        """Have the client copy `source` into its array."""
+
+        def unstaged(part: Box, room: HostArray) -> None:
+            room[...] = source[index(part)]
+            self._copy("write", loan, shifted(part, box), room)
+
+        if isinstance(owner_of(source), Segment):
+            self._copy("write", loan, box, source)
+        else:
+            self._through_own_buffer(source, unstaged)
 
     def map(self, token: str, loan: int) -> Mapped:
         """Locking is slow, so a mapping is kept until the client drops the segment."""
@@ -102,13 +119,12 @@ class Borrower:
         message = [verb, loan, wire.pack_region(region), buffer.offset_of(staged), staged.strides]
         _ask(self._connections[buffer.token], message, descriptor)
 
-    def _read_unstaged(self, loan: int, region: Region, target: HostArray) -> None:
+    def _through_own_buffer(self, array: HostArray, move: Callable[[Box, HostArray], None]) -> None:
+        """For an array that is in no staging buffer, call `move` with each part and room for it."""
         with self._own_buffer_turn:
             self._own_buffer = self._own_buffer or Segment.create(_OWN_BUFFER_BYTES)
-            for part in split(target.shape, _OWN_BUFFER_BYTES // target.itemsize):
-                staged = self._own_buffer.array(shape_of(part), target.dtype)
-                self.read(loan, shifted(part, region), staged)
-                target[index(part)] = staged
+            for part in split(array.shape, _OWN_BUFFER_BYTES // array.itemsize):
+                move(part, self._own_buffer.array(shape_of(part), array.dtype))
 
     def _connect(self) -> socket.socket:
         connection = wire.new_socket()

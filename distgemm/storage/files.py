@@ -18,13 +18,16 @@ from distgemm.dtypes import DType, HostArray
 from distgemm.errors import JobFailed
 from distgemm.geometry import Box, Shape, coalesce, is_transposed, shape_of, span_bytes
 from distgemm.regions import Picking, Region, resolved
-from distgemm.storage.borrower import Borrower
+from distgemm.storage import wire
+from distgemm.storage.base import Access
+from distgemm.storage.origins import Origin
 from distgemm.units import KiB
 
 # Reading through a gap this short costs less than another system call.
 _LONGEST_GAP_BYTES = 16 * KiB
 _SIEVE_BYTES = 512 * KiB
 _STRETCH_BYTES = 2048 * KiB
+_WRITEBACK_BYTES = 1024 * KiB  # a shorter run shares too many of its pages with later ones
 
 _libc = ctypes.CDLL(None)
 _SYNC_FILE_RANGE_WRITE = 2
@@ -42,30 +45,32 @@ class FileStore:
     size: int
     modified_ns: int | None = None
     writable: bool = False
+    origin: Origin | None = None  # which a process other than the client checks
 
     @property
     def transposed(self) -> bool:
         return is_transposed(self.shape, self.strides)
 
-    def open(self, borrower: Borrower | None = None) -> "FileAccess":
+    def open(self, site: object = None) -> "FileAccess":
         return FileAccess(self)
 
 
-class FileAccess:
+class FileAccess(Access):
     def __init__(self, store: FileStore) -> None:
         self._store = store
         try:
             self._descriptor = os.open(store.path, os.O_WRONLY if store.writable else os.O_RDONLY)
         except OSError as error:
             raise JobFailed(
-                f"{store.path} cannot be opened on {socket.gethostname()}: {error.strerror}; "
-                "every worker must see the file under this path"
+                f"{store.path} cannot be opened on {socket.gethostname()}: {error.strerror}"
             ) from None
-        if not self._unchanged():
-            self.close()
-
-    def window(self, box: Box) -> None:
-        return None
+        try:
+            if store.origin is not None:
+                store.origin.check(self._descriptor)
+            self._check_unchanged()
+        except BaseException:
+            os.close(self._descriptor)
+            raise
 
     def read(self, region: Region, target: HostArray) -> None:
         box, picking = resolved(region)
@@ -77,7 +82,9 @@ class FileAccess:
         packed = target if direct else np.empty(target.shape, self._store.dtype)
         outer, run = _runs(packed, strides)
         if outer and 0 <= outer[-1][1] - run <= _LONGEST_GAP_BYTES and 2 * run < _SIEVE_BYTES:
-            self._read_through_gaps(start, outer, _bytes_of(packed).reshape(-1, outer[-1][0], run))
+            self._read_through_gaps(
+                start, outer, wire.as_bytes(packed).reshape(-1, outer[-1][0], run)
+            )
         else:
             for position, piece in _pieces(start, outer, run, packed):
                 self._read_exactly(position, piece)
@@ -87,23 +94,22 @@ class FileAccess:
     def write(self, box: Box, source: HostArray) -> None:
         start, strides, source = self._locate(box, source)
         packed = source.astype(self._store.dtype, order="C", copy=False)
+        outer, run = _runs(packed, strides)
         try:
-            for position, piece in _pieces(start, *_runs(packed, strides), packed):
+            for position, piece in _pieces(start, outer, run, packed):
                 while piece:
                     done = os.pwrite(self._descriptor, piece, position)
                     position, piece = position + done, piece[done:]
+                if run >= _WRITEBACK_BYTES:
+                    start_writeback(self._descriptor, position - run, run)
         except OSError as error:
             raise JobFailed(f"{self._store.path} cannot be written: {error.strerror}") from None
 
     def close(self) -> None:
         try:
-            if not self._unchanged():
-                raise JobFailed(
-                    f"{self._store.path} on {socket.gethostname()} is not the file that the job "
-                    "began with; leave it unchanged, and the same on every host, until the job ends"
-                )
+            self._check_unchanged()
             if self._store.writable:
-                _start_writeback(self._descriptor)
+                start_writeback(self._descriptor)
         finally:
             os.close(self._descriptor)
 
@@ -122,10 +128,14 @@ class FileAccess:
             wanted = places[start:stop] - places[start]
             by_place[order[start:stop]] = stretch.swapaxes(0, axis)[wanted]
 
-    def _unchanged(self) -> bool:
+    def _check_unchanged(self) -> None:
         store, status = self._store, os.fstat(self._descriptor)
         same_file = (status.st_ino, status.st_size) == (store.inode, store.size)
-        return same_file and store.modified_ns in (None, status.st_mtime_ns)
+        if not same_file or store.modified_ns not in (None, status.st_mtime_ns):
+            raise JobFailed(
+                f"{store.path} on {socket.gethostname()} is not the file that the job began with; "
+                "leave it unchanged until the job ends"
+            )
 
     def _locate(self, box: Box, array: HostArray) -> tuple[int, Shape, HostArray]:
         """Where `box` starts, then its strides and `array` with the axes in the file's order."""
@@ -156,10 +166,9 @@ class FileAccess:
             position, piece = position + done, piece[done:]
 
 
-def _start_writeback(descriptor: int) -> None:
-    """Send dirty pages on their way, so that the client's fsync has little left to wait for."""
-    whole_file = (ctypes.c_int64(0), ctypes.c_int64(0))
-    _libc.sync_file_range(descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)
+def start_writeback(descriptor: int, offset: int = 0, size: int = 0) -> None:
+    """Send dirty pages on their way, so that an fsync has little left to wait for. 0 means all."""
+    _libc.sync_file_range(descriptor, *map(ctypes.c_int64, (offset, size)), _SYNC_FILE_RANGE_WRITE)
 
 
 def _runs(packed: HostArray, strides: Shape) -> tuple[list[tuple[int, int]], int]:
@@ -182,10 +191,6 @@ def _positions(start: int, axes: Sequence[tuple[int, int]]) -> Iterator[int]:
 def _pieces(
     start: int, outer: Sequence[tuple[int, int]], run: int, packed: HostArray
 ) -> Iterator[tuple[int, memoryview]]:
-    data = _bytes_of(packed).data
+    data = wire.as_bytes(packed).data
     for number, position in enumerate(_positions(start, outer)):
         yield position, data[number * run : (number + 1) * run]
-
-
-def _bytes_of(packed: HostArray) -> HostArray:
-    return packed.reshape(-1).view(np.uint8)

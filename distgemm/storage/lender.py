@@ -1,4 +1,4 @@
-"""The client's end: it lends its arrays to the workers of its host for the length of a job.
+"""The client's end: it lends its operands to the workers of its host for the length of a job.
 
 A worker shares a page-locked staging buffer and asks for a box to be copied into it or out of it.
 Since only the client touches the client's memory, a stray task cannot write there once the loan
@@ -13,14 +13,28 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from distgemm import dtypes
-from distgemm.dtypes import HostArray
-from distgemm.geometry import index, shape_of
-from distgemm.regions import copy_region, resolved
+from distgemm.dtypes import DType, HostArray
+from distgemm.geometry import shape_of
+from distgemm.regions import Region, resolved
 from distgemm.storage import wire
-from distgemm.storage.segments import Segment, owner_of
+from distgemm.storage.base import Access
+from distgemm.storage.segments import Segment
+
+
+@dataclass(frozen=True)
+class Loan:
+    access: Access
+    dtype: DType
+    writable: bool
+    segment: Segment | None = None  # that holds it
+
+    def write(self, region: Region, source: HostArray) -> None:
+        if not self.writable:
+            raise PermissionError("an input cannot be written")
+        self.access.write(resolved(region)[0], source)
 
 
 class Lender:
@@ -31,18 +45,18 @@ class Lender:
         self._socket.listen(socket.SOMAXCONN)
         self._changed = threading.Condition()
         self._numbers = itertools.count()
-        self._loans: dict[int, tuple[HostArray, bool]] = {}
+        self._loans: dict[int, Loan] = {}
         self._listeners: dict[str, Callable[..., None]] = {}
         self._copying: Counter[int] = Counter()
         self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         threading.Thread(target=self._accept, name="distgemm-lender", daemon=True).start()
 
     @contextlib.contextmanager
-    def lend(self, array: HostArray, writable: bool) -> Iterator[int]:
+    def lend(self, loan: Loan) -> Iterator[int]:
         """Yields the loan's number. On exit no copy of it is running, and none will start."""
         with self._changed:
             number = next(self._numbers)
-            self._loans[number] = (array, writable)
+            self._loans[number] = loan
         try:
             yield number
         finally:
@@ -109,9 +123,9 @@ class Lender:
 
     def _hand_over(self, connection: socket.socket, number: int) -> None:
         """Send the segment behind a loan, and hang up when its last array is gone."""
-        with self._borrowed(number) as (array, _):
-            segment = owner_of(array)
-            assert isinstance(segment, Segment)
+        with self.borrowed(number) as loan:
+            segment = loan.segment
+            assert segment is not None
             weakref.finalize(segment, wire.hang_up, connection).atexit = False
             wire.send(connection, [None], segment.descriptor)
 
@@ -120,18 +134,14 @@ class Lender:
     ) -> None:
         if staging is None:
             raise OSError("the staging buffer did not arrive; raise the limit on open files")
-        with self._borrowed(number) as (array, writable):
-            region, native = wire.unpack_region(cuts), dtypes.supported("the array", array.dtype)
-            buffer = staging.array(shape_of(region), native, offset, tuple(strides))
-            if verb == "read":
-                copy_region(buffer, array, region)
-            elif writable:
-                dtypes.copy_elements(array[index(resolved(region)[0])], buffer)
-            else:
-                raise PermissionError("an input cannot be written")
+        with self.borrowed(number) as loan:
+            region = wire.unpack_region(cuts)
+            buffer = staging.array(shape_of(region), loan.dtype, offset, tuple(strides))
+            (loan.access.read if verb == "read" else loan.write)(region, buffer)
 
     @contextlib.contextmanager
-    def _borrowed(self, number: int) -> Iterator[tuple[HostArray, bool]]:
+    def borrowed(self, number: int) -> Iterator[Loan]:
+        """The loan does not end before the block does."""
         with self._changed:
             if number not in self._loans:
                 raise LookupError("the job is over")

@@ -2,54 +2,103 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from distgemm import dtypes
+from distgemm.chunks import Chunks
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import InvalidInput
-from distgemm.geometry import span_bytes
-from distgemm.storage import memmaps, memory, npy
-from distgemm.storage.base import Store
-from distgemm.storage.lender import Lender
+from distgemm.geometry import is_transposed, span_bytes
+from distgemm.locations import Location, Road
+from distgemm.storage import memmaps
+from distgemm.storage.arrays import ArrayAccess
+from distgemm.storage.base import Access, Store
+from distgemm.storage.files import FileStore
+from distgemm.storage.lender import Lender, Loan
+from distgemm.storage.lent import EitherStore, LentStore, OnDemand, SharedView
+from distgemm.storage.origins import Origin
 from distgemm.storage.segments import Segment, owner_of
 
+if TYPE_CHECKING:
+    from distributed import Client
 
-class Operand(Protocol):
-    @property
-    def spec(self) -> Spec: ...
 
-    @property
-    def needs_client(self) -> bool:
-        """Whether only workers on the client's host can reach it."""
+@dataclass(frozen=True)
+class Desk:
+    """What a job gives an operand, so that it can offer itself to the workers."""
 
-    @property
-    def staged(self) -> bool:
-        """Whether it passes through a staging buffer on its way to a device."""
+    lender: Lender
+    client: "Client"
+    check: Callable[[], None]  # raises if the job has been cancelled
+    cells: Chunks | None = None  # as in `LentStore`
 
-    def offer(self, lender: Lender) -> contextlib.AbstractContextManager[Store]:
-        """Let workers read it until the block ends."""
+
+class Span(NamedTuple):
+    """Bytes of a memory, a file or a store."""
+
+    space: Hashable
+    bytes: range = range(1)
+
+
+class Operand(ABC):
+    spec: Spec
+    location = Location()
+    transposed = False
+    spans: Sequence[Span] = ()
+    directory: str | None = None  # that holds it
+
+    @abstractmethod
+    def open(self, writable: bool = False) -> Access:
+        """In this process."""
+
+    def direct(self, writable: bool = False) -> Store | None:
+        """How workers may be able to reach it without the client."""
+        return None
+
+    def portable(self) -> Store:
+        """For tasks that run at any later time, and perhaps without the client."""
+        return self.direct() or ArrayAccess(self.load())
+
+    def tiled(self, tiling: Chunks) -> "Operand":
+        """Itself, as a result that workers write in these boxes."""
+        return self
+
+    def reserved(self) -> contextlib.AbstractContextManager[object]:
+        """It is not freed before the block ends."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def offer(self, desk: Desk, writable: bool = False) -> Iterator[Store]:
+        """Let workers reach it until the block ends."""
+        with (
+            contextlib.closing(OnDemand(lambda: self.open(writable))) as access,
+            desk.lender.lend(Loan(access, self.spec.dtype, writable)) as loan,
+        ):
+            lent = LentStore(self.transposed, loan, self.location.grain, desk.cells)
+            direct = self.direct(writable)
+            yield lent if direct is None else EitherStore(direct, lent)
 
     def load(self) -> Any:
         """All of it, in this process."""
+        array = np.empty(self.spec.shape, self.spec.dtype)
+        if array.size:
+            with contextlib.closing(self.open()) as access:
+                access.read(tuple(map(range, array.shape)), array)
+        return array
 
-    def overlaps(self, other: "ArrayOperand") -> bool:
+    def overlaps(self, other: "Operand") -> bool:
         """Whether writing to `other` might change this operand."""
-
-
-def resolve(name: str, value: Any) -> Operand:
-    """Check the operand `name` without reading its elements."""
-    if isinstance(value, str | os.PathLike):
-        return NpyOperand(name, as_path(name, value))
-    if isinstance(value, list | tuple | int | float | complex | np.generic):
-        try:
-            value = np.asarray(value)
-        except ValueError as error:
-            raise InvalidInput(f"{name} is not a regular array: {error}") from None
-    return ArrayOperand(name, value)
+        return any(
+            x.space == y.space
+            and max(x.bytes.start, y.bytes.start) < min(x.bytes.stop, y.bytes.stop)
+            for x in self.spans
+            for y in other.spans
+        )
 
 
 def as_path(name: str, value: "str | os.PathLike[Any]") -> str:
@@ -61,77 +110,81 @@ def as_path(name: str, value: "str | os.PathLike[Any]") -> str:
     return path
 
 
-class ArrayOperand:
+def unknown_kind(name: str, value: Any, wanted: str) -> InvalidInput:
+    kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    hint = ". A sparse matrix is only the first operand of spmm" * (".sparse." in kind)
+    return InvalidInput(f"{name} is a {kind}; give {wanted}{hint}")
+
+
+class ArrayOperand(Operand):
     """A NumPy array. If it maps a file, workers use the file."""
 
     def __init__(self, name: str, value: Any) -> None:
         if not isinstance(value, np.ndarray):
-            kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
-            hint = ". A sparse matrix is only the first operand of spmm" * (".sparse." in kind)
-            raise InvalidInput(
-                f"{name} is a {kind}; give a NumPy array, a memmap or the path of a .npy file{hint}"
-            )
+            raise unknown_kind(name, value, "a NumPy array")
         if isinstance(value, np.ma.MaskedArray):
             raise InvalidInput(f"{name} is a masked array; choose its hidden values with .filled()")
         self.spec = Spec(value.shape, dtypes.supported(name, value.dtype))
-        self.array = np.asarray(value).view(dtypes.as_stored(value.dtype))
-        self._mapping = memmaps.find_mapping(self.array)
-        self.file = memmaps.as_file(self.array, self._mapping) if self._mapping else None
-        self.needs_client = self.file is None and self.array.size > 0
-        self.staged = not isinstance(owner_of(self.array), Segment)
+        array = self.array = np.asarray(value).view(dtypes.as_stored(value.dtype))
+        self.transposed = is_transposed(array.shape, array.strides)
+        mapping = self._mapping = memmaps.find_mapping(array)
+        self.file = memmaps.as_file(array, mapping) if mapping else None
+        if self.file is not None:
+            self.location, self.directory = Location(Road.FILE), os.path.dirname(self.file.path)
+        elif isinstance(owner_of(array), Segment) and array.size:
+            self.location = Location(Road.DIRECT)
+        low, high = np.lib.array_utils.byte_bounds(array)
+        self.spans = [Span("memory", range(low, high))] if array.size else []
+        if mapping is not None:
+            shift = mapping.offset - array.ctypes.data
+            self.spans.append(Span(mapping.inode, range(low + shift, high + shift)))
+
+    def open(self, writable: bool = False) -> Access:
+        return ArrayAccess(self.array)
+
+    def direct(self, writable: bool = False) -> Store | None:
+        if self.file is None or self._mapping is None or self._mapping.owner is None:
+            return None
+        self._mapping.owner.flush()  # workers on other hosts see only what has left this one
+        return _findable(replace(self.file, writable=writable))
 
     @contextlib.contextmanager
-    def offer(self, lender: Lender, writable: bool = False) -> Iterator[Store]:
-        owner = self._mapping.owner if self._mapping else None
-        if self.file is None or owner is None:
-            with memory.offer(self.array, lender, writable) as store:
-                yield store
+    def offer(self, desk: Desk, writable: bool = False) -> Iterator[Store]:
+        array, owner = self.array, owner_of(self.array)
+        if isinstance(owner, Segment) and array.size:
+            view = (array.shape, array.dtype, owner.offset_of(array), array.strides)
+            with desk.lender.lend(Loan(self.open(), self.spec.dtype, writable, owner)) as loan:
+                yield LentStore(
+                    self.transposed, loan, None, desk.cells, SharedView(owner.token, view)
+                )
             return
-        owner.flush()  # workers on other hosts see only what has left this one
-        yield replace(self.file, writable=writable)
-        if writable:  # a network file system drops stale pages when the file is opened
-            self.file.open().close()
+        with super().offer(desk, writable) as store:
+            yield store
+        if writable and self.file is not None:
+            self.file.open().close()  # a network file system drops stale pages at an open
 
     def load(self) -> HostArray:
         return self.array
 
-    def overlaps(self, other: "ArrayOperand") -> bool:
-        mapping = self._mapping
-        same_file = mapping is not None and other.covers(mapping.inode, self._file_bytes(mapping))
-        return same_file or np.may_share_memory(self.array, other.array)
 
-    def covers(self, inode: int, span: range) -> bool:
-        """Whether this array maps any of these bytes of a file."""
-        if self._mapping is None or self._mapping.inode != inode:
-            return False
-        own = self._file_bytes(self._mapping)
-        return own.start < span.stop and span.start < own.stop
+class FileOperand(Operand):
+    """A strided array in a file."""
 
-    def _file_bytes(self, mapping: memmaps.FileMapping) -> range:
-        low, high = np.lib.array_utils.byte_bounds(self.array)
-        shift = mapping.offset - self.array.ctypes.data
-        return range(low + shift, high + shift)
+    location = Location(Road.FILE)
 
-
-class NpyOperand:
-    needs_client = False
-    staged = True
-
-    def __init__(self, name: str, path: str) -> None:
-        self._store = npy.describe(name, path)
-        self.spec = Spec(self._store.shape, self._store.dtype)
-
-    def offer(self, lender: Lender) -> contextlib.AbstractContextManager[Store]:
-        return contextlib.nullcontext(self._store)
-
-    def load(self) -> HostArray:
-        array = np.empty(self.spec.shape, self.spec.dtype)
-        if array.size:
-            with contextlib.closing(self._store.open()) as access:
-                access.read(tuple(map(range, array.shape)), array)
-        return array
-
-    def overlaps(self, other: ArrayOperand) -> bool:
-        store = self._store
+    def __init__(self, store: FileStore) -> None:
+        self._store, self.transposed = store, store.transposed
+        self.spec = Spec(store.shape, store.dtype)
         size = span_bytes(store.shape, store.strides, store.dtype.itemsize)
-        return other.covers(store.inode, range(store.offset, store.offset + size))
+        self.spans = [Span(store.inode, range(store.offset, store.offset + size))]
+
+    def open(self, writable: bool = False) -> Access:
+        return replace(self._store, writable=writable).open()
+
+    def direct(self, writable: bool = False) -> Store | None:
+        return _findable(replace(self._store, writable=writable))
+
+
+def _findable(store: FileStore) -> FileStore | None:
+    origin = Origin.of(store.path, store.writable)
+    return None if origin is None else replace(store, origin=origin)

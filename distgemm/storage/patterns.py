@@ -1,65 +1,77 @@
 """The pattern of a sparse matrix as an operand, of which a worker reads only its strips."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from distgemm.chunks import Chunks
 from distgemm.dtypes import DType, HostArray
-from distgemm.geometry import Box
 from distgemm.ops.pattern import Pattern
-from distgemm.regions import Region, copy_region
+from distgemm.regions import Region, Table
 from distgemm.storage.base import Access, Store
-from distgemm.storage.borrower import Borrower
-from distgemm.storage.lender import Lender
-from distgemm.storage.operands import ArrayOperand
+from distgemm.storage.operands import ArrayOperand, Desk, Operand
+from distgemm.storage.site import Site
+
+_CELL_ELEMENTS = 1 << 19
 
 
-class PatternOperand:
-    staged = True
+class PatternOperand(Operand):
+    def __init__(self, pattern: Pattern, modified_ns: int | None = None) -> None:
+        """`modified_ns` is that of the file that its arrays map, if they do."""
+        self.pattern = pattern
+        arrays = (pattern.starts, pattern.columns, pattern.places)
+        self._arrays = [mapped(array, modified_ns) for array in arrays if array is not None]
+        self._dtypes = tuple(array.spec.dtype for array in self._arrays)
+        self.spec = self._arrays[1].spec
+        self.spans = [span for array in self._arrays for span in array.spans]
 
-    def __init__(self, pattern: Pattern, arrays: Sequence[ArrayOperand]) -> None:
-        """`arrays` are its starts, its columns, and its places if it has them."""
-        self._pattern, self._arrays = pattern, arrays
-        self.spec = arrays[1].spec
-        self.needs_client = any(array.needs_client for array in arrays)
+    def open(self, writable: bool = False) -> Access:
+        return _PatternAccess((array.open() for array in self._arrays), self._dtypes)
+
+    def portable(self) -> Store:
+        return PatternStore(tuple(array.portable() for array in self._arrays), self._dtypes)
 
     @contextlib.contextmanager
-    def offer(self, lender: Lender) -> Iterator[Store]:
+    def offer(self, desk: Desk, writable: bool = False) -> Iterator[Store]:
         with contextlib.ExitStack() as offered:
-            stores = tuple(offered.enter_context(array.offer(lender)) for array in self._arrays)
-            yield PatternStore(stores, tuple(array.spec.dtype for array in self._arrays))
+            cells = (Chunks.regular(array.spec.shape, (_CELL_ELEMENTS,)) for array in self._arrays)
+            stores = tuple(
+                offered.enter_context(array.offer(replace(desk, cells=own)))
+                for array, own in zip(self._arrays, cells, strict=True)
+            )
+            yield PatternStore(stores, self._dtypes)
 
     def load(self) -> Pattern:
-        return self._pattern
+        return self.pattern
 
-    def overlaps(self, other: ArrayOperand) -> bool:
-        return any(array.overlaps(other) for array in self._arrays)
+
+def mapped(array: HostArray, modified_ns: int | None) -> ArrayOperand:
+    """An array of a sparse matrix. If it maps a saved one, that file must stay as it was."""
+    found = ArrayOperand("a", array)
+    if found.file is not None:
+        found.file = replace(found.file, modified_ns=modified_ns)
+    return found
 
 
 @dataclass(frozen=True)
 class PatternStore:
-    stores: tuple[Store, ...]
+    stores: tuple[Store, ...]  # its starts, its columns, and its places if it has them
     dtypes: tuple[DType, ...]
     transposed: bool = False
 
-    def open(self, borrower: Borrower) -> "_PatternAccess":
-        with contextlib.ExitStack() as opened:
-            arrays = [
-                opened.enter_context(contextlib.closing(store.open(borrower)))
-                for store in self.stores
-            ]
-            return _PatternAccess(arrays, self.dtypes, opened.pop_all())
+    def open(self, site: Site) -> Access:
+        return _PatternAccess((store.open(site) for store in self.stores), self.dtypes)
 
 
-@dataclass(frozen=True)
-class _PatternAccess:
+class _PatternAccess(Access):
     """Its panels are the tables that the worker makes of its strips."""
 
-    arrays: Sequence[Access]
-    dtypes: tuple[DType, ...]
-    opened: contextlib.ExitStack
+    def __init__(self, arrays: Iterable[Access], dtypes: Sequence[DType]) -> None:
+        with contextlib.ExitStack() as opened:
+            self._arrays = [opened.enter_context(contextlib.closing(array)) for array in arrays]
+            self._dtypes, self._opened = dtypes, opened.pop_all()
 
     def starts_of(self, rows: range) -> HostArray:
         return self._values(0, range(rows.start, rows.stop + 1))
@@ -68,21 +80,16 @@ class _PatternAccess:
         return self._values(1, blocks)
 
     def located(self, blocks: range) -> HostArray:
-        return self._values(2, blocks) if self.arrays[2:] else np.arange(blocks.start, blocks.stop)
-
-    def window(self, box: Box) -> None:
-        return None
+        return self._values(2, blocks) if self._arrays[2:] else np.arange(blocks.start, blocks.stop)
 
     def read(self, region: Region, target: HostArray) -> None:
-        copy_region(target, target, region)
-
-    def write(self, box: Box, source: HostArray) -> None:
-        raise AssertionError("a pattern is an input")
+        assert isinstance(region[0], Table)
+        target[...] = region[0].values
 
     def close(self) -> None:
-        self.opened.close()
+        self._opened.close()
 
     def _values(self, number: int, cut: range) -> HostArray:
-        values = np.empty(len(cut), self.dtypes[number])
-        self.arrays[number].read((cut,), values)
+        values = np.empty(len(cut), self._dtypes[number])
+        self._arrays[number].read((cut,), values)
         return values

@@ -1,6 +1,7 @@
-"""Files that appear only when they are whole."""
+"""Files and directories that appear only when they are whole."""
 
 import contextlib
+import ctypes
 import os
 import secrets
 import shutil
@@ -9,6 +10,9 @@ from collections.abc import Iterator
 
 from distgemm.errors import DoesNotFit, InvalidInput
 from distgemm.units import format_bytes
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def check_file(name: str, given: str) -> str:
@@ -43,8 +47,7 @@ def check_space(directory: str, name: str, size: int) -> None:
 @contextlib.contextmanager
 def partial_file(path: str) -> Iterator[str]:
     """Names a new hidden file beside `path`, which is removed unless it is put in place."""
-    directory, name = os.path.split(path)
-    partial = os.path.join(directory, f".{name[:48]}.{secrets.token_hex(6)}.partial")
+    partial = _hidden_beside(path)
     try:
         with open(partial, "xb") as file, contextlib.suppress(FileNotFoundError):
             mode = stat.S_IMODE(os.stat(path).st_mode)  # as private as what it replaces
@@ -59,3 +62,43 @@ def put_in_place(partial: str, path: str) -> None:
     with open(partial, "rb") as file:
         os.fsync(file.fileno())  # or a crash could leave holes under the final name
     os.replace(partial, path)
+
+
+@contextlib.contextmanager
+def partial_directory(path: str) -> Iterator[str]:
+    """As `partial_file`. What it has replaced is removed in its stead."""
+    partial = _hidden_beside(path)
+    try:
+        os.mkdir(partial)
+        with contextlib.suppress(FileNotFoundError):
+            os.chmod(partial, stat.S_IMODE(os.stat(path).st_mode) | 0o700)
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def put_directory_in_place(partial: str, path: str) -> None:
+    descriptor = os.open(partial, os.O_RDONLY)
+    try:
+        if _libc.syncfs(descriptor):  # far quicker than a call for each file
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    finally:
+        os.close(descriptor)
+    if not os.path.exists(path):
+        os.rename(partial, path)
+        return
+    pair = (_AT_FDCWD, os.fsencode(partial), _AT_FDCWD, os.fsencode(path))
+    if not _libc.renameat2(*pair, _RENAME_EXCHANGE):
+        return
+    os.rename(path, aside := _hidden_beside(path))  # network file systems cannot exchange
+    try:
+        os.rename(partial, path)
+    except BaseException:
+        os.rename(aside, path)
+        raise
+    os.rename(aside, partial)
+
+
+def _hidden_beside(path: str) -> str:
+    directory, name = os.path.split(path)
+    return os.path.join(directory, f".{name[:48]}.{secrets.token_hex(6)}.partial")

@@ -13,6 +13,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from distgemm.dtypes import HostArray
 from distgemm.regions import Places, Region
 
 _LONGEST_MESSAGE_BYTES = 1 << 16
@@ -56,6 +57,11 @@ def unpack_region(cuts: list[Any]) -> Region:
         Places(np.frombuffer(cut, np.int64)) if isinstance(cut, bytes) else range(*cut)
         for cut in cuts
     )
+
+
+def as_bytes(array: HostArray) -> HostArray:
+    """Of a contiguous array. Dask would send some types by pickling them."""
+    return array.reshape(-1).view(np.uint8)
 
 
 def hang_up(connection: socket.socket) -> None:

@@ -32,6 +32,7 @@ VARIANTS = {
         "BLOCK=128 FACTOR=BF16 OUT_TYPE=F32 TM=128 TN=64 TK=64 WM=4 WN=1 STAGES=4",
     ],
     "segments.cu": ["WORD=1 RUN=4", "WORD=16 RUN=1"],
+    "copy.cu": [""],
     "elementwise.cu": [""],
     "expand.cu": ["WORD=1 PACK=4 RUN=4", "WORD=8 PACK=2 RUN=1", "WORD=16 PACK=1 RUN=4"],
     "gather.cu": [

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import distgemm as dg
+from distgemm.formats.table import resolve
 from distgemm.storage import npy
-from distgemm.storage.operands import resolve
 from tests.support import assert_product, bfloat16, random, saved, wait_until
 
 
@@ -58,7 +58,7 @@ def test_a_memmap_means_its_own_contents_whatever_became_of_its_path(engine, tmp
     path = saved(tmp_path / "a.npy", np.ones((50, 50)))
     private, replaced = np.load(path, "c"), np.load(path, "r")
     private[...] = 2
-    assert not resolve("a", replaced).needs_client
+    assert resolve("a", replaced).direct() is not None
     assert np.all(engine.matmul(private, replaced) == 100)
     os.replace(saved(tmp_path / "new.npy", np.zeros((50, 50))), path)
     assert np.all(engine.matmul(replaced, replaced) == 50)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from distgemm import JobFailed
+from distgemm.storage.arrays import ArrayAccess
 from distgemm.storage.borrower import Borrower
-from distgemm.storage.lender import Lender
+from distgemm.storage.lender import Lender, Loan
 from distgemm.storage.segments import Segment
 
 
@@ -22,11 +23,11 @@ def test_nothing_is_written_after_a_loan_or_to_an_input(ends):
     lender, borrower = ends
     array, staged = np.zeros(4), Segment.create(4096).array((2,), np.dtype("f8"))
     staged[...] = 7
-    with lender.lend(array, writable=True) as loan:
+    with lender.lend(Loan(ArrayAccess(array), array.dtype, True)) as loan:
         borrower.write(loan, (range(1, 3),), staged)
     with pytest.raises(JobFailed, match="the job is over"):
         borrower.write(loan, (range(2, 4),), staged)
-    with lender.lend(array, writable=False) as loan:
+    with lender.lend(Loan(ArrayAccess(array), array.dtype, False)) as loan:
         with pytest.raises(JobFailed, match="an input cannot be written"):
             borrower.write(loan, (range(2, 4),), staged)
         borrower.read(loan, (range(2, 4),), staged)

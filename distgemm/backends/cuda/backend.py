@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import cupy
 from cupy.cuda import runtime
@@ -11,11 +11,15 @@ from cupy.cuda import runtime
 from distgemm import dtypes
 from distgemm.backends.base import Array, Device
 from distgemm.backends.cuda.calculator import CudaCalculator
+from distgemm.backends.cuda.keeping import Keeper, as_buffer
 from distgemm.backends.cuda.streams import CudaStream, copies_directly
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Shape, span_bytes
 from distgemm.ops.base import Abilities
 from distgemm.units import MiB
+
+_ALIGNMENT_BYTES = 256
+_keeper = cache(Keeper)
 
 
 class CudaBackend:
@@ -42,9 +46,16 @@ class CudaBackend:
         return Device(self._properties["name"].decode(), f"GPU-{identity}", total, free)
 
     def allocate(self, size: int) -> Array:
-        # Not from CuPy's pool, which would keep what a finished job has given back.
-        memory = cupy.cuda.UnownedMemory(runtime.malloc(size), size, None, 0)
-        return cupy.ndarray((size,), dtypes.UINT8, cupy.cuda.MemoryPointer(memory, 0))
+        return as_buffer(_keeper().allocate(size), size)
+
+    def keep(self, size: int) -> Array:
+        return _keeper().keep(size)
+
+    def holds(self, array: Array) -> bool:
+        return isinstance(array, cupy.ndarray) and array.device.id == 0
+
+    def is_aligned(self, array: Array) -> bool:
+        return not array.data.ptr % _ALIGNMENT_BYTES
 
     def free(self, buffer: Array) -> None:
         runtime.free(buffer.data.ptr)

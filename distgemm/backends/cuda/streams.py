@@ -8,9 +8,12 @@ import cupy
 import numpy as np
 
 from distgemm.backends.base import Array
+from distgemm.backends.cuda import copy
 from distgemm.backends.cuda.driver import Driver
+from distgemm.backends.cuda.launch import THREADS
 from distgemm.dtypes import HostArray
 from distgemm.geometry import Shape, coalesce, offsets
+from distgemm.regions import Region
 from distgemm.units import KiB
 
 _LONGEST_PITCH_BYTES = 2**31 - 1
@@ -49,6 +52,11 @@ class CudaStream:
         height, pitches = outer[-1] if outer else (1, (width, width))
         for addresses in offsets(outer[:-1], (device.data.ptr, host.ctypes.data)):
             self._driver.copy(self.raw.ptr, upload, addresses, pitches, width, height)
+
+    def gather(self, target: Array, outer: Region, source: Array, inner: Region) -> None:
+        with self.raw:
+            ready = copy.prepare(target, outer, source, inner)
+        self._driver.launch(self.raw.ptr, ready.kernel, ready.blocks, THREADS, ready.argument, 0)
 
     def mark(self) -> CudaMark:
         return CudaMark(self._driver, self._driver.record(self.raw.ptr))
@@ -106,6 +114,9 @@ class TwinStream:
 
     def copy(self, target: Array, source: Array) -> None:
         self.whole().copy(target, source)
+
+    def gather(self, target: Array, outer: Region, source: Array, inner: Region) -> None:
+        self.whole().gather(target, outer, source, inner)
 
     def mark(self) -> CudaMark:
         self.begin()

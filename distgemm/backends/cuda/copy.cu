@@ -1,0 +1,43 @@
+// Copies between strided arrays on the device. The places of the first axis may be listed.
+
+#include "elements.cuh"
+
+struct Axis {
+  i64 length, target, source;  // the last two are strides
+};
+
+struct Arguments {
+  i64 target, source;
+  i64 target_places, source_places;  // 0 where they are not listed
+  i64 words, word_bytes, axes;
+  Axis axis[35];
+};
+
+template <int BYTES>
+__device__ __forceinline__ void move(i64 target, i64 source) {
+  typedef typename Sized<BYTES>::Type Word;
+  at<Word>(target) = at<Word>(source);
+}
+
+extern "C" __global__ void copy(const __grid_constant__ Arguments a) {
+  const i64 number = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (number >= a.words) return;
+  unsigned rest = number;
+  i64 target = a.target, source = a.source;
+  for (int n = a.axes - 1; n > 0; --n) {
+    const unsigned length = a.axis[n].length, place = rest % length;
+    rest /= length;
+    target += place * a.axis[n].target;
+    source += place * a.axis[n].source;
+  }
+  const i64 listed = i64(rest) * sizeof(i64);
+  target += (a.target_places ? at<i64>(a.target_places + listed) : rest) * a.axis[0].target;
+  source += (a.source_places ? at<i64>(a.source_places + listed) : rest) * a.axis[0].source;
+  switch (a.word_bytes) {
+    case 16: move<16>(target, source); break;
+    case 8: move<8>(target, source); break;
+    case 4: move<4>(target, source); break;
+    case 2: move<2>(target, source); break;
+    default: move<1>(target, source);
+  }
+}

@@ -1,0 +1,1 @@
+"""The kinds of operand and result that other libraries define."""

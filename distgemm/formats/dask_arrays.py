@@ -1,0 +1,102 @@
+"""Dask arrays as the operands of a job that runs now."""
+
+import contextlib
+import math
+import pickle
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from dask.core import flatten
+from distributed import futures_of
+
+from distgemm import dtypes
+from distgemm.chunks import Chunks
+from distgemm.dtypes import HostArray, Spec
+from distgemm.errors import InvalidInput, JobFailed
+from distgemm.formats.cells import CellReader
+from distgemm.geometry import Box, shape_of
+from distgemm.locations import Location, Road
+from distgemm.storage.arrays import is_cupy
+from distgemm.storage.base import Access, Store
+from distgemm.storage.operands import Desk, Operand
+from distgemm.storage.outputs import copy, stand_in
+from distgemm.storage.pieces import GivenChunks, PiecesStore
+
+_POLL_SECONDS = 0.005
+
+
+class DaskOperand(Operand):
+    def __init__(self, name: str, array: Any) -> None:
+        if any(math.isnan(length) for length in array.shape):
+            raise InvalidInput(
+                f"{name} is a Dask array with chunks of unknown size, in the shape {array.shape}; "
+                "call its compute_chunk_sizes() first"
+            )
+        meta = array._meta
+        self.on_gpu = is_cupy(meta)
+        if not (self.on_gpu or isinstance(meta, np.ndarray)) or isinstance(meta, np.ma.MaskedArray):
+            raise InvalidInput(
+                f"{name} is a Dask array of {type(meta).__name__} chunks; convert them to arrays "
+                "of NumPy or CuPy with map_blocks"
+            )
+        self._name, self.array, self.chunks = name, array, Chunks.of_lengths(array.chunks)
+        self.spec = Spec(self.chunks.shape, dtypes.supported(name, array.dtype))
+
+    def open(self, writable: bool = False) -> Access:
+        """Each chunk is computed when it is read, as its `compute` would."""
+        owner = next((future.client for future in futures_of(self.array)), None)
+
+        def compute(box: Box) -> HostArray:
+            number = self.chunks.number(box)
+            key = (self.array.name, *self.chunks.position(number))
+            block = self.array.to_delayed(optimize_graph=False)[key[1:]]
+            value = block.compute(**({"scheduler": owner} if owner else {}))
+            values = np.empty(shape_of(box), self.spec.dtype)
+            GivenChunks(self.array.name, self.chunks, values.dtype, {number: value}).read(
+                box, values
+            )
+            return values
+
+        return CellReader(self._name, self.chunks, compute)
+
+    @contextlib.contextmanager
+    def offer(self, desk: Desk, writable: bool = False) -> Iterator[Store]:
+        """It is computed on the workers, or into a file here if its graph cannot go to them."""
+        client: Any = desk.client
+        persisted = None
+        address = client.scheduler.address
+        if all(future.client.scheduler.address == address for future in futures_of(self.array)):
+            with contextlib.suppress(TypeError, pickle.PicklingError):
+                persisted = client.persist(self.array)
+        if persisted is None:
+            # Its graph may read what the job is about to write, so all of it is computed first.
+            with stand_in(self.spec, None, Location(Road.FILE)) as file:
+                copy(self, file)
+                with file.offer(desk) as store:
+                    yield store
+            return
+        by_key = {future.key: future for future in futures_of(persisted)}
+        futures = [by_key[key] for key in flatten(persisted.__dask_keys__())]
+        try:
+            for future in futures:
+                while not future.done():
+                    desk.check()
+                    time.sleep(_POLL_SECONDS)
+                if future.status != "finished":
+                    error = future.exception() if future.status == "error" else None
+                    cause = (
+                        f"{type(error).__name__}: {error}" if error else f"it was {future.status}"
+                    )
+                    raise JobFailed(
+                        f"{self._name}, a Dask array, cannot be computed: {cause}"
+                    ) from error
+            holders = client.who_has(futures)
+            found = [next(iter(holders[future.key]), "") for future in futures]
+            workers, numbers = np.unique(found, return_inverse=True)
+            yield PiecesStore(
+                persisted.name, self.chunks, self.spec.dtype, tuple(workers.tolist()), numbers, True
+            )
+        finally:
+            persisted = by_key = futures = future = None  # type: ignore[assignment]

@@ -1,0 +1,144 @@
+"""Which kind of operand or result a value is."""
+
+import os
+import re
+import sys
+import urllib.parse
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distgemm.dtypes import Spec
+from distgemm.errors import InvalidInput
+from distgemm.formats import hdf5, safetensors, tensors, zarr_arrays
+from distgemm.formats.dask_arrays import DaskOperand
+from distgemm.formats.zarr_outputs import ZarrDirectory, ZarrUrl
+from distgemm.storage import npy, outputs
+from distgemm.storage.operands import ArrayOperand, FileOperand, Operand, as_path, unknown_kind
+from distgemm.storage.outputs import Output
+
+_URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_ZARR = re.compile(r"\.zarr(/|\Z)", re.IGNORECASE)
+_HDF5 = re.compile(r"\.(h5|hdf5)\Z", re.IGNORECASE)
+# These name other formats, so .npy data under them would mislead whoever opens the file.
+_READ_ONLY = re.compile(r"\.(npz|(h5|hdf5|safetensors)(:.*)?)\Z", re.IGNORECASE)
+
+
+def resolve(name: str, value: Any) -> Operand:
+    """Check the operand `name` without reading its elements."""
+    if isinstance(value, str | os.PathLike):
+        return _at_path(name, _local(as_path(name, value)))
+    if isinstance(value, list | tuple | int | float | complex | np.generic):
+        try:
+            value = np.asarray(value)
+        except ValueError as error:
+            raise InvalidInput(f"{name} is not a regular array: {error}") from None
+    if isinstance(value, np.ndarray):
+        return ArrayOperand(name, value)
+    if _is(value, "dask.array", "Array"):
+        return DaskOperand(name, value)
+    if _is(value, "zarr", "Array"):
+        zarr_arrays.library(name)
+        return zarr_arrays.ZarrOperand(name, value)
+    if _is(value, "h5py", "Dataset"):
+        return hdf5.given(name, value)
+    if tensors.is_tensor(value):
+        return tensors.tensor_operand(name, value)
+    raise unknown_kind(
+        name,
+        value,
+        "a NumPy array, a path, a Resident, or an array of Dask, Zarr, h5py, CuPy or PyTorch",
+    )
+
+
+def resolve_output(
+    out: Any, spec: Spec, inputs: Sequence[Operand], zarr_format: int | None = None
+) -> Output:
+    path = _local(as_path("out", out)) if isinstance(out, str | os.PathLike) else None
+    if path is not None and _URL.match(path):
+        _check_zarr_url("out", path)
+        return ZarrUrl(path, spec, zarr_format, inputs)
+    if path is not None and _ZARR.search(path) and not path.lower().endswith(".npy"):
+        return ZarrDirectory(out, path, spec, zarr_format)
+    if zarr_format is not None:
+        raise InvalidInput("zarr_format needs a new Zarr array; give a URL or a .zarr path as out")
+    if path is not None:
+        if _READ_ONLY.search(path):
+            raise InvalidInput(
+                f"out: {path} names a format that distgemm cannot write; use .npy or .zarr"
+            )
+        return outputs.NpyFile(out, path, spec)
+    if out is not None:
+        return outputs.Given(out, _target(out), spec, inputs)
+    like = sorted((x for x in inputs if isinstance(x, tensors.Tensor)), key=lambda x: not x.on_gpu)
+    return tensors.NewTensor(like[0], spec) if like else outputs.NewArray(spec)
+
+
+def _target(out: Any) -> Operand:
+    if _is(out, "zarr", "Array"):
+        zarr_arrays.library("out")
+        return zarr_arrays.ZarrOperand("out", out, written=True)
+    if tensors.is_tensor(out):
+        return tensors.tensor_operand("out", out, written=True)
+    if not isinstance(out, np.ndarray):
+        raise unknown_kind(
+            "out", out, "a path, a NumPy array, or an array of Zarr, CuPy or PyTorch"
+        )
+    target = ArrayOperand("out", out)
+    if not target.array.flags.writeable:
+        raise InvalidInput("out is read-only; give a writable array, or a memmap in mode 'r+'")
+    outputs.check_writable(out.shape, out.strides, out.itemsize)
+    return target
+
+
+def _is(value: Any, module: str, kind: str) -> bool:
+    """Without importing a package of which the caller can have no object."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind, ()))
+
+
+def _local(path: str) -> str:
+    return urllib.parse.unquote(path[7:]) if path.startswith("file://") else path
+
+
+def _check_zarr_url(name: str, url: str) -> None:
+    if _READ_ONLY.search(url) or url.lower().endswith(".npy"):
+        raise InvalidInput(f"{name}: {url} is a URL, which can only be of a Zarr array; use a path")
+
+
+def _at_path(name: str, path: str) -> Operand:
+    """A file is known by its contents, and may be followed by `:NAME`."""
+    if _URL.match(path) and not os.path.exists(path):
+        _check_zarr_url(name, path)
+        return zarr_arrays.opened(name, path)
+    ends = [len(path), *(colon.start() for colon in re.finditer(":", path))]
+    end = next((end for end in ends if os.path.exists(path[:end])), len(path))
+    file, wanted = path[:end], path[end + 1 :]
+    if _is_zarr(file):
+        return zarr_arrays.opened(name, os.path.join(file, wanted.lstrip("/")).rstrip("/"))
+    try:
+        start = b""
+        if os.path.isfile(file):
+            with open(file, "rb") as opened:
+                start = opened.read(9)
+        if start and not start.startswith(np.lib.format.MAGIC_PREFIX):
+            if start.startswith(hdf5.SIGNATURE) or _HDF5.search(file):
+                return hdf5.opened(name, file, wanted)
+            if start[8:] == b"{" or file.lower().endswith(".safetensors"):
+                return FileOperand(safetensors.describe(name, file, wanted))
+    except OSError:
+        pass  # the next line says why
+    store = npy.describe(name, file)
+    if wanted:
+        raise InvalidInput(
+            f"{name}: {file} is a .npy file, which has no {wanted!r}; leave that out"
+        )
+    return FileOperand(store)
+
+
+def _is_zarr(path: str) -> bool:
+    if not os.path.exists(path):  # perhaps a name that its group lacks
+        path = os.path.dirname(path)
+    marks = (*zarr_arrays.METADATA.values(), ".zgroup")
+    found = any(os.path.isfile(os.path.join(path, mark)) for mark in marks)
+    return os.path.isdir(path) and (found or path.lower().rstrip("/").endswith(".zarr"))

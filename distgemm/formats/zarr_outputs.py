@@ -1,0 +1,159 @@
+"""New Zarr arrays for a result, in a directory or under a URL."""
+
+import contextlib
+import json
+import math
+import os
+import statistics
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from distgemm import dtypes
+from distgemm.chunks import Chunks, grown
+from distgemm.dtypes import Spec
+from distgemm.errors import InvalidInput, JobFailed
+from distgemm.formats.zarr_arrays import METADATA, ZarrOperand, library, place_of
+from distgemm.geometry import Shape, ceil_div
+from distgemm.locations import Location, Road
+from distgemm.storage import replacing
+from distgemm.storage.operands import Operand
+from distgemm.storage.outputs import Output, copy, stand_in
+from distgemm.units import KiB, MiB
+
+_CHUNK_BYTES = (64 * KiB, 8 * MiB)
+_FINEST_DIVISION = 16  # of a tile's edge, for the sake of chunks that line up with uneven tiles
+
+
+class ZarrDirectory(Output):
+    """It is written under a hidden name, and takes the place of an earlier array when whole."""
+
+    location = Location(Road.FILE)
+
+    def __init__(self, out: Any, given: str, spec: Spec, zarr_format: int | None) -> None:
+        self.result, self._spec = out, spec
+        library(f"out: {given}")
+        self._path = replacing.check_writable("out", given.rstrip("/") or given)
+        earlier, parent = self._replaceable(), os.path.dirname(self._path)
+        replacing.check_space(parent, f"out, {spec},", spec.nbytes)
+        kind, of_parent = _node(parent)
+        if kind == "array":
+            raise InvalidInput(f"out: {given} lies inside a Zarr array; choose another path")
+        self._format = zarr_format or of_parent or earlier or 3
+
+    @contextlib.contextmanager
+    def target(self, tiling: Chunks) -> Iterator[Operand]:
+        with contextlib.ExitStack() as cleanup:
+            with _failing(self._path):
+                partial = cleanup.enter_context(replacing.partial_directory(self._path))
+                array = _create(partial, self._spec, tiling, self._format)
+            yield ZarrOperand("out", array, written=True).tiled(tiling)
+            with _failing(self._path):
+                self._replaceable()  # something else may have come to be there
+                replacing.put_directory_in_place(partial, self._path)
+
+    def _replaceable(self) -> int | None:
+        """The format of the array that is there now, if any."""
+        kind, found = _node(self._path)
+        if kind == "array" or not os.path.lexists(self._path):
+            return found
+        if os.path.isdir(self._path) and not os.listdir(self._path):
+            return None
+        what = (
+            "a Zarr group; add the name of an array to it" if kind else "no Zarr array; remove it"
+        )
+        raise InvalidInput(f"out: {self._path} is {what}, or choose another path")
+
+
+class ZarrUrl(Output):
+    """It is written in place."""
+
+    location = Location(Road.FILE)
+
+    def __init__(
+        self, url: str, spec: Spec, zarr_format: int | None, inputs: Sequence[Operand]
+    ) -> None:
+        self.result, self._spec = url, spec
+        zarr, earlier = library(f"out: {url}"), None
+        try:
+            earlier = zarr.open(store=url, mode="r")
+        except FileNotFoundError:
+            pass
+        except Exception as error:
+            raise InvalidInput(
+                f"out: {url} cannot be opened ({type(error).__name__}: {error}); check the URL"
+            ) from None
+        if isinstance(earlier, zarr.Group):
+            raise InvalidInput(f"out: {url} is a Zarr group; add the name of an array to it")
+        self._replaces = earlier is not None
+        self._format = zarr_format or (earlier.metadata.zarr_format if earlier is not None else 3)
+        self._is_input = self._replaces and any(place_of(earlier) in x.spans for x in inputs)
+
+    @contextlib.contextmanager
+    def target(self, tiling: Chunks) -> Iterator[Operand]:
+        if not self._is_input:
+            yield self._created(tiling)
+            return
+        with stand_in(self._spec, None, self.location) as temporary:
+            yield temporary
+            copy(temporary, self._created(tiling))
+
+    def _created(self, tiling: Chunks) -> Operand:
+        with _failing(self.result):  # to overwrite is to delete all that lies under the URL
+            array = _create(self.result, self._spec, tiling, self._format, self._replaces)
+        return ZarrOperand("out", array, written=True).tiled(tiling)
+
+
+@contextlib.contextmanager
+def _failing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise JobFailed(f"out: {path} cannot be written: {error}") from None
+
+
+def _node(directory: str) -> tuple[str | None, int | None]:
+    """Whether it is an "array" or a "group", and in which format."""
+    for kind, name in (("array", METADATA[2]), ("group", ".zgroup")):
+        if os.path.isfile(os.path.join(directory, name)):
+            return kind, 2
+    try:
+        with open(os.path.join(directory, METADATA[3]), "rb") as file:
+            return str(json.load(file)["node_type"]), 3
+    except (OSError, ValueError, LookupError, TypeError):
+        return None, None
+
+
+def _create(store: str, spec: Spec, tiling: Chunks, form: int, overwrite: bool = False) -> Any:
+    """Zarr has no bfloat16, so that is stored as in a .npy file."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*does not have a Zarr V3 specification")
+        return library(store).create_array(
+            store,
+            shape=spec.shape,
+            dtype=np.dtype("V2") if spec.dtype == dtypes.BFLOAT16 else spec.dtype,
+            chunks=chunk_shape(spec, tiling),
+            zarr_format=form,
+            overwrite=overwrite,
+            config={"write_empty_chunks": True},  # to look for them costs a pass over the data
+        )
+
+
+def chunk_shape(spec: Spec, tiling: Chunks) -> Shape:
+    """Chunks of a handy size that divide the tiles where they can, so that workers store them."""
+    edges, free = [], []
+    for starts, lengths in zip(tiling.starts, tiling.lengths, strict=True):
+        usual, common = int(statistics.median_high(lengths or [1])), math.gcd(*starts)
+        free.append(common * _FINEST_DIVISION < usual)
+        edges.append(
+            (ceil_div(usual, _FINEST_DIVISION) if common else usual) if free[-1] else common
+        )
+    least, most = (size // spec.dtype.itemsize for size in _CHUNK_BYTES)
+    while math.prod(edges) > most:
+        outer = [axis for axis, edge in enumerate(edges[:-2]) if edge > 1]
+        axis = outer[0] if outer else max(range(len(edges)), key=edges.__getitem__)
+        divisor = next((n for n in range(2, 8) if not edges[axis] % n), 2)
+        edges[axis] = ceil_div(edges[axis], 2 if free[axis] else divisor)
+    return tuple(max(1, n) for n in map(min, grown(tuple(edges), spec.shape, least), spec.shape))

@@ -1,0 +1,63 @@
+"""What it costs to bring an operand to the workers' devices, or to take the result away."""
+
+from dataclasses import dataclass
+
+from distgemm.locations import Locations, Road
+from distgemm.ops.base import Port
+from distgemm.planning.cuts import Grid
+from distgemm.planning.hardware import Rates, Traits
+
+RESULT = "out"
+
+
+@dataclass(frozen=True)
+class Roads:
+    locations: Locations
+    traits: Traits
+    rates: Rates
+    workers: int
+
+    def moving(self, port: Port, passes: float = 1) -> float:
+        """The share of its bytes that are traffic, if the workers read it `passes` times in all.
+
+        A piece of a resident operand is used where it lies, and is traffic for any other worker.
+        """
+        location = self.locations[port.name]
+        if location.road is not Road.RESIDENT:
+            return 1
+        if port.name == RESULT:
+            return 0
+        local = max(min(1, location.holders / self.workers), passes / self.workers)
+        return max(0, 1 - local / max(1, passes))
+
+    def seconds_per_byte(self, port: Port, passes: float = 1) -> float:
+        road, rates, writing = self.locations[port.name].road, self.rates, port.name == RESULT
+        if road is Road.RESIDENT:
+            local = 0 if writing else 1 / self.traits.memory_bytes_per_second
+            return local + self.moving(port, passes) / rates.network_bytes
+        if road is Road.DIRECT:
+            return 1 / rates.link_bytes
+        staged = min(rates.link_bytes, rates.staging_bytes)
+        if road is Road.STAGED:
+            return 1 / staged
+        return 1 / min(staged, rates.write_bytes if writing else rates.read_bytes)
+
+    def pass_seconds(self, grid: Grid, port: Port, passes: float = 1) -> float:
+        """One pass over an operand, where each contiguous run costs something too."""
+        road, traits = self.locations[port.name].road, self.traits
+        by_way = traits.file_row_bytes if road is Road.FILE else traits.row_bytes
+        row_bytes = 0 if road is Road.RESIDENT else by_way[port.name == RESULT]
+        return link_bytes(grid, port, row_bytes) * self.seconds_per_byte(port, passes)
+
+
+def link_bytes(grid: Grid, port: Port, row_bytes: int) -> float:
+    """What one pass over an operand moves, plus `row_bytes` for each contiguous run."""
+    region = grid.op.region(
+        port, tuple(map(range, grid.tile)), range(min(grid.step, grid.op.depth))
+    )
+    run = port.dtype.itemsize
+    for cut, length in zip(region[::-1], port.shape[::-1], strict=True):
+        run *= max(1, len(cut))
+        if len(cut) < length:
+            break
+    return grid.covered_bytes(port) * (1 + row_bytes / run)

@@ -1,0 +1,129 @@
+"""Arrays and sparse matrices that stay on the workers."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from distgemm.chunks import Chunks
+from distgemm.dtypes import DType, HostArray, Spec
+from distgemm.errors import InvalidInput
+from distgemm.geometry import Shape, ceil_div, round_up
+from distgemm.ops.pattern import SparseSpec
+from distgemm.runtime.claims import Holding
+from distgemm.storage.base import Access, Store
+from distgemm.storage.operands import Desk, Operand
+from distgemm.units import GiB, MiB, format_bytes, format_shape
+
+# A GPU multiplies a large piece where it lies. On a host, Dask spills and moves small ones best.
+_PIECE_BYTES = {"cuda": GiB, "cpu": 64 * MiB}
+_LEAST_SPREAD_BYTES = MiB  # for each worker
+
+
+class Resident:
+    """What `Engine.put` and `keep=True` return. Dropping it frees its memory."""
+
+    def __init__(
+        self,
+        engine: Any,
+        holding: Holding,
+        sparse: tuple[SparseSpec, Callable[[HostArray], Any]] | None = None,
+    ) -> None:
+        """`sparse` has the matrix of which these are the blocks, and makes it of them again."""
+        self._engine, self._holding, self._sparse = engine, holding, sparse
+        self._spec = sparse[0] if sparse else Spec(holding.store.chunks.shape, holding.store.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """What it takes on the workers."""
+        return math.prod(self._holding.store.chunks.shape) * self.dtype.itemsize
+
+    def get(self, out: Any = None) -> Any:
+        """As a NumPy array or a `BlockEll`, or into an `out` such as an operation takes."""
+        if self._sparse is None:
+            return self._engine._get(self._operand("this Resident"), out)
+        if out is not None:
+            raise InvalidInput(
+                "a sparse Resident takes no out; save the BlockEll that get() returns"
+            )
+        return self._sparse[1](self._engine._get(self._operand("this Resident"), None))
+
+    def free(self) -> None:
+        """Jobs that have been submitted with it finish first."""
+        self._holding.free()
+
+    def __enter__(self) -> "Resident":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> HostArray:
+        raise InvalidInput("a Resident is on the workers; call its get() to have it here")
+
+    def __reduce__(self) -> Any:
+        raise InvalidInput("a Resident cannot be copied or pickled; do that to what get() returns")
+
+    def __repr__(self) -> str:
+        state = "freed" if self._holding.freed else format_bytes(self.nbytes)
+        kind = " sparse" if self._sparse else ""
+        return f"<Resident: {format_shape(self.shape)} {self.dtype}{kind}, {state}>"
+
+    def _operand(self, name: str) -> "ResidentOperand":
+        return ResidentOperand(name, self._engine, self._holding)
+
+
+class ResidentOperand(Operand):
+    def __init__(self, name: str, engine: Any, holding: Holding) -> None:
+        self.name, self.engine, self._holding = name, engine, holding
+        self.chunks, self.location = holding.store.chunks, holding.location
+        self.spec = Spec(self.chunks.shape, holding.store.dtype)
+        self._check()
+
+    def open(self, writable: bool = False) -> Access:
+        raise InvalidInput(f"{self.name} is a Resident of a closed engine; put it on another")
+
+    def portable(self) -> Store:
+        self._check()
+        return self._holding.store
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        with self._holding.reserved():
+            self._check()
+            yield
+
+    @contextlib.contextmanager
+    def offer(self, desk: Desk, writable: bool = False) -> Iterator[Store]:
+        yield self._holding.store
+
+    def _check(self) -> None:
+        subject = self.name if " " in self.name else f"{self.name} is a Resident that"
+        if self._holding.freed:
+            how = "was freed when its engine closed" if self.engine._closed else "has been freed"
+            raise InvalidInput(f"{subject} {how}; put it or compute it again")
+        if self._holding.lost:
+            raise InvalidInput(f"{subject} was lost with a worker; put it or compute it again")
+
+
+def pieces_of(spec: Spec, backend: str, workers: int, least: int) -> Chunks:
+    """Equal slabs along the outermost axes, the same number for each worker that gets any."""
+    workers = max(1, min(workers, spec.nbytes // _LEAST_SPREAD_BYTES))
+    count = round_up(max(least, ceil_div(spec.nbytes, _PIECE_BYTES[backend]), 1), workers)
+    edges = []
+    for length in spec.shape:
+        edges.append(ceil_div(length, count))
+        count = ceil_div(count, max(1, length))
+    return Chunks.regular(spec.shape, tuple(edges))

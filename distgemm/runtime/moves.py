@@ -1,0 +1,99 @@
+"""The tasks that multiply nothing: copying an array, and adding up the parts of a sum."""
+
+import math
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from distgemm import dtypes
+from distgemm.backends.base import Array
+from distgemm.backends.cpu import CpuCalculator
+from distgemm.dtypes import HostArray
+from distgemm.errors import JobCancelled
+from distgemm.geometry import Box, layout, shape_of
+from distgemm.ops.parts import Finish
+from distgemm.runtime.orders import Copy, Total
+from distgemm.runtime.steps import Stages
+from distgemm.runtime.transfers import Transfer
+from distgemm.storage.arrays import ArrayAccess
+from distgemm.storage.base import Access
+from distgemm.storage.site import Site
+
+
+def move(
+    stages: Stages, site: Site, order: Copy | Total, boxes: range, accesses: Sequence[Access]
+) -> int:
+    """`accesses` are the sources and then the sink. Returns the traffic."""
+    *sources, sink = accesses
+    traffic_bytes = 0
+    for box in order.boxes(boxes):
+        if site.stop.is_set():
+            raise JobCancelled("the job has stopped")
+        if isinstance(order, Copy):
+            traffic_bytes += _copy(stages, site, order, box, sources[0], sink)
+            continue
+        values = add_up(order.finish, sources, box)
+        room = sink.room(box, values.dtype, layout(values.shape, values.itemsize))
+        if room is None:
+            sink.write(box, values)
+            traffic_bytes += values.nbytes
+        else:
+            whole = tuple(map(range, values.shape))
+            _see_through(
+                stages.uploads.start(ArrayAccess(values), whole, room, None, site.stop), site.stop
+            )
+            sink.filled(box)
+    return traffic_bytes + sum(site.from_peers) * isinstance(order, Total)
+
+
+def add_up(finish: Finish, sources: Sequence[Access], box: Box) -> HostArray:
+    """The parts are added in their order, in double precision, and rounded once."""
+    exact, calculator = dtypes.is_integer(finish.dtype), CpuCalculator()
+    part = np.empty(shape_of(box), finish.wide)
+    total = np.zeros_like(part, None if exact else dtypes.promote(finish.wide, dtypes.FLOAT64))
+    for source in sources[: len(sources) - (finish.addend is not None)]:
+        source.read(box, part)
+        with np.errstate(all="ignore"):
+            np.add(total, part, out=total)
+    plus = None
+    if finish.addend is not None:
+        region = finish.region(box)
+        plus = np.empty(shape_of(region), finish.addend.dtype)
+        sources[-1].read(region, plus)
+        lengths = dict(zip(finish.along, plus.shape, strict=True))
+        plus = plus.reshape([1, *(lengths.get(axis, 1) for axis in range(len(box)))])
+    out = np.empty_like(part, finish.dtype)
+    calculator.combine(out[None], total[None], finish.alpha, plus=plus, beta=finish.beta)
+    return out
+
+
+def _copy(stages: Stages, site: Site, order: Copy, box: Box, source: Access, sink: Access) -> int:
+    shape, dtype, backend = shape_of(box), order.dtype, stages.backend
+    strides = layout(shape, dtype.itemsize)
+    room = sink.room(box, dtype, strides)
+    array: Array = stages.uploads.in_place(source, box) if room is None else None
+    traffic_bytes = 0
+    if array is None:
+        array = room
+        if array is None:
+            size = math.prod(shape) * dtype.itemsize
+            buffer = site.shelf.allocating(lambda: backend.keep(size))
+            array = backend.view(buffer, shape, dtype, strides)
+        upload = stages.uploads.start(source, box, array, None, site.stop)
+        traffic_bytes = _see_through(upload, site.stop)
+    if room is not None:
+        sink.filled(box)
+        return traffic_bytes
+    download = stages.downloads.start(sink, box, array, None, site.stop)
+    return traffic_bytes + _see_through(download, site.stop)
+
+
+def _see_through(transfer: Transfer, stop: threading.Event) -> int:
+    try:
+        transfer.wait()
+    except BaseException:
+        stop.set()
+        transfer.settle()
+        raise
+    return transfer.traffic_bytes

@@ -1,0 +1,60 @@
+"""What a task tells its worker to do, with some of the tiles or boxes that it lists."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from distgemm.chunks import Chunks
+from distgemm.dtypes import DType
+from distgemm.geometry import Box
+from distgemm.ops.parts import Finish
+from distgemm.planning.cuts import Cuts
+from distgemm.storage.base import Store
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Compute tiles."""
+
+    job: str
+    sources: tuple[Store, ...]
+    sink: Store
+    cuts: Cuts
+    memory_bytes: int  # the limit, which reused memory must keep too
+    part: int = 0  # of the sum
+
+    def boxes(self, numbers: range) -> Iterator[Box]:
+        """Of the output."""
+        op = self.cuts.grid.op
+        return (op.region(op.output, tile, range(0)) for tile in self.cuts.boxes(numbers))
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Bring chunks of the one source to the sink, by way of the device."""
+
+    job: str
+    sources: tuple[Store, ...]
+    sink: Store
+    chunks: Chunks
+    dtype: DType
+
+    def boxes(self, numbers: range) -> Iterator[Box]:
+        return map(self.chunks.box, numbers)
+
+
+@dataclass(frozen=True)
+class Total:
+    """Add up chunks of the parts of a sum. An addend is the last source."""
+
+    job: str
+    sources: tuple[Store, ...]
+    sink: Store
+    chunks: Chunks
+    finish: Finish
+
+    def boxes(self, numbers: range) -> Iterator[Box]:
+        return map(self.chunks.box, numbers)
+
+
+Order: TypeAlias = Assignment | Copy | Total

@@ -1,0 +1,159 @@
+"""Tasks that can all run at once, and the workers that they should go to.
+
+A job is one round, or two if its sum is cut across workers.
+"""
+
+import math
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from distgemm.geometry import Box
+from distgemm.ops.base import Abilities
+from distgemm.ops.spmm import Spmm
+from distgemm.planning import slots
+from distgemm.regions import resolved
+from distgemm.runtime.orders import Assignment, Order
+from distgemm.storage.base import Store
+from distgemm.storage.pieces import PiecesStore
+from distgemm.storage.views import NarrowedStore
+
+_SAMPLED_TILES = 16  # of a share, to find where its data is
+
+
+@dataclass(eq=False)
+class Batch:
+    """The tasks of one order."""
+
+    order: Order
+    tasks: int
+    numbers_of: Callable[[int], range]  # the tiles or boxes of a task
+    shares: Sequence[range]  # runs of tasks that are best done by one worker
+    _payloads: dict[float, bytes | None] = field(default_factory=dict)
+
+    def payload(self, abilities: Abilities, memory_bytes: float) -> bytes | None:
+        """The order for such a worker, or None if that one cannot follow it."""
+        order = self.order
+        if not isinstance(order, Assignment):
+            memory_bytes = math.inf
+        elif abilities & order.cuts.abilities != order.cuts.abilities:
+            return None
+        elif memory_bytes >= order.memory_bytes:
+            memory_bytes = math.inf
+        if memory_bytes not in self._payloads:
+            fitted = _fitted(order, memory_bytes)
+            self._payloads[memory_bytes] = None if fitted is None else pickle.dumps(fitted)
+        return self._payloads[memory_bytes]
+
+    def held_bytes(self, tasks: range) -> Counter[str]:
+        """About how much of what these tasks read each worker has."""
+        found: Counter[str] = Counter()
+        if not tasks or not any(map(_pieces_of, self.order.sources)):
+            return found
+        numbers = range(self.numbers_of(tasks[0]).start, self.numbers_of(tasks[-1]).stop)
+        sample = numbers[:: -(-len(numbers) // _SAMPLED_TILES)]
+        for store, box in self._reads(sample):
+            if isinstance(store, NarrowedStore):
+                box = resolved(store.narrowing.widened(box))[0]
+            if pieces := _pieces_of(store):
+                for holder, size in pieces.bytes_by_holder(box):
+                    found[holder] += size * len(numbers) // len(sample)
+        return found
+
+    def _reads(self, numbers: range) -> Iterator[tuple[Store, Box]]:
+        order = self.order
+        if not isinstance(order, Assignment):
+            yield from ((order.sources[0], box) for box in order.boxes(numbers))
+            return
+        op = order.cuts.grid.op
+        for tile in order.cuts.boxes(numbers):
+            for port, store in zip(op.inputs, order.sources, strict=True):
+                if not isinstance(op, Spmm):
+                    yield store, op.region(port, tile, range(op.depth))
+                elif port in op.dense.inputs:
+                    yield store, op.region(port, tile, range(op.dense.depth))
+                elif pieces := _pieces_of(store):  # its blocks lie in the order of their rows
+                    blocks, *block = pieces.chunks.shape
+                    rows = tile[-2]
+                    ends = (blocks * row // op.space[-2] for row in (rows.start, rows.stop))
+                    yield store, (range(*ends), *map(range, block))
+
+
+@dataclass(eq=False)
+class Round:
+    """Its tasks are numbered through its batches, from `first` on."""
+
+    name: str
+    batches: Sequence[Batch]
+    first: int = 0
+    # Moving a resident byte to another worker takes as long as this many tasks.
+    tasks_per_byte: float = 0.0
+    stays: bool = False  # whether tasks stay with their worker however slow it is
+    done: dict[int, str] = field(default_factory=dict)  # by whom
+
+    @property
+    def job(self) -> str:
+        return self.batches[0].order.job
+
+    @property
+    def tasks(self) -> range:
+        return range(self.first, self.first + sum(batch.tasks for batch in self.batches))
+
+    def numbered(self) -> Iterator[tuple[int, Batch]]:
+        """Each batch, after the number of its first task."""
+        first = self.first
+        for batch in self.batches:
+            yield first, batch
+            first += batch.tasks
+
+    def locate(self, task: int) -> tuple[Batch, range]:
+        """Its batch, and its tiles or boxes."""
+        first, batch = next(pair for pair in self.numbered() if task < pair[0] + pair[1].tasks)
+        return batch, batch.numbers_of(task - first)
+
+    def placement(self, workers: Sequence[str]) -> tuple[dict[str, list[int]], float]:
+        """The tasks that are left, by worker, and the backlog behind which they may be stolen.
+
+        Shares go where most of their data is, and the others to `workers` in their order.
+        """
+        shares = [
+            ([first + task for task in share if first + task not in self.done], batch, share)
+            for first, batch in self.numbered()
+            for share in batch.shares
+        ]
+        shares = [entry for entry in shares if entry[0]]
+        most, placed = -(-len(shares) // len(workers)), {}
+        load: Counter[str] = Counter()
+        wishes = [
+            (size, -number, worker)
+            for number, (_, batch, share) in enumerate(shares)
+            for worker, size in batch.held_bytes(share).items()
+            if worker in workers
+        ]
+        local_bytes = 0
+        for size, negative, worker in sorted(wishes, reverse=True):
+            if -negative not in placed and (load[worker] < most or self.stays):
+                placed[-negative], local_bytes = worker, local_bytes + size
+                load[worker] += 1
+        queues: dict[str, list[int]] = {}
+        free = (worker for worker in workers for _ in range(most - load[worker]))
+        for number, (tasks, _, _) in enumerate(shares):
+            queues.setdefault(placed.get(number) or next(free), []).extend(tasks)
+        backlog = local_bytes / max(1, len(self.tasks)) * self.tasks_per_byte
+        return queues, math.inf if self.stays else backlog
+
+
+def _fitted(order: Order, memory_bytes: float) -> Order | None:
+    """A worker that joined with less memory than the plan counts on gets fewer slots."""
+    if not isinstance(order, Assignment) or memory_bytes == math.inf:
+        return order
+    for cuts in (order.cuts, *slots.leaner(order.cuts)):
+        if cuts.workspace_bytes <= memory_bytes:
+            return replace(order, cuts=cuts, memory_bytes=int(memory_bytes))
+    return None
+
+
+def _pieces_of(store: Store) -> PiecesStore | None:
+    whole = store.whole if isinstance(store, NarrowedStore) else store
+    return whole if isinstance(whole, PiecesStore) else None

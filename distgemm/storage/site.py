@@ -1,0 +1,20 @@
+"""The ways by which one task reaches data that is not in a file."""
+
+import threading
+from dataclasses import dataclass, field
+
+from distgemm.storage.borrower import Borrower
+from distgemm.storage.mailbox import Mailbox
+from distgemm.storage.shelf import Shelf
+
+
+@dataclass(frozen=True)
+class Site:
+    job: str
+    stop: threading.Event
+    borrower: Borrower  # to a client on this host
+    mailbox: Mailbox  # to any other client
+    shelf: Shelf  # to what this worker and the others hold
+    # The sizes of its messages through Dask. Any thread can append to a list.
+    relayed: list[int] = field(default_factory=list)
+    from_peers: list[int] = field(default_factory=list)
