@@ -189,7 +189,7 @@ class _Multiplying(_Work):
             inputs = [_Fed(feed) for feed in feeds if isinstance(feed, Feed)]
             self._engine._run_tile(alone, inputs, _Into(sink, plan.op.output), item)
         elif here := station.of_this_worker(self._engine_id):
-            stores = tuple(map(_as_store, feeds))
+            stores = tuple(_Direct(_as_store(feed)) for feed in feeds)
             limit = plan.hardware.memory_bytes
             order = Assignment(secrets.token_hex(8), stores, sink, plan.cuts, limit)
             here.pipeline.run(order, range(item, item + 1), lambda: None)
@@ -218,6 +218,26 @@ class _Adding(_Work):
             return moves.add_up(self._finish, sources, item)
 
 
+@dataclass(frozen=True)
+class _Direct:
+    """A store for which no client can stand in."""
+
+    store: Store
+
+    @property
+    def transposed(self) -> bool:
+        return self.store.transposed
+
+    def open(self, site: Any) -> Access:
+        try:
+            return self.store.open(site)
+        except (OSError, JobFailed) as error:
+            raise JobFailed(
+                f"{error}; the tasks of a lazy result must see its files as they were, so put the "
+                "operand on the engine, or give out or keep"
+            ) from None
+
+
 def _as_store(feed: Feed | Store) -> Store:
     return feed.seen(feed.operand.portable()) if isinstance(feed, Feed) else feed
 
@@ -234,7 +254,7 @@ def _all_open(
             return access if feed.narrowing is None else Narrowed(access, feed.narrowing)
         if site is None and isinstance(getattr(feed, "whole", feed), PiecesStore):
             raise JobFailed("a Resident is read only on its engine's workers; use engine.client")
-        return feed.open(site)
+        return _Direct(feed).open(site)
 
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(contextlib.closing(opened(feed))) for feed in feeds]

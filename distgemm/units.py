@@ -13,6 +13,8 @@ GiB = 1 << 30
 
 _SIZE = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
+_BITS = re.compile(r"(.*?)(?:(?i:bits?)(?:/s)?|bps|(?<=[KMGT])b(?:/s)?)")
+
 
 def parse_bytes(name: str, value: object) -> int:
     """Read the setting `name`, a positive count of bytes or a text such as "4GiB"."""
@@ -28,6 +30,15 @@ def parse_bytes(name: str, value: object) -> int:
             f"{name} is {value!r}; give a positive number of bytes or a size such as '4GiB'"
         )
     return int(size)
+
+
+def parse_rate(name: str, text: str) -> float:
+    """Bytes per second, from a text such as "25GB/s". "Gbit/s", "Gb/s" and "Gbps" count bits."""
+    size, bits = text.strip().removesuffix("/s"), _BITS.fullmatch(text.strip())
+    try:
+        return parse_bytes(name, bits[1]) / 8 if bits else parse_bytes(name, size)
+    except InvalidInput:
+        raise InvalidInput(f"{name} is {text!r}; give a rate such as 25GB/s or 200Gbit/s") from None
 
 
 def parse_count(name: str, value: object, least: int = 1, most: float = math.inf) -> int:

@@ -170,6 +170,20 @@ def output_of(process):
     return out, err
 
 
+def held(client):
+    """The keys of all data on the workers, as they themselves list it, but for tasks' reports."""
+
+    def keys(dask_worker):
+        tasks = dask_worker.state.tasks.items()
+        return [
+            k
+            for k, t in tasks
+            if t.state == "memory" and getattr(t.type, "__name__", "") != "Usage"
+        ]
+
+    return [key for found in client.run(keys).values() for key in found]
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():

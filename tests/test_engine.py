@@ -19,7 +19,7 @@ from tests.support import BACKEND, WORKERS, assert_close, assert_product, random
 
 REPORT_KEYS = {
     *("op", "backend", "precision", "workers", "tasks", "tasks_resumed", "retries", "flops"),
-    *("seconds", "kernel_seconds", "traffic_bytes", "peak_bytes"),
+    *("seconds", "kernel_seconds", "traffic_bytes", "peak_bytes", "relayed_bytes", "peer_bytes"),
 }
 PLAN_KEYS = {
     *("tasks", "workspace_bytes", "traffic_bytes", "traffic_lower_bound_bytes"),

@@ -150,8 +150,8 @@ class Backend(Protocol):
     def holds(self, array: Array) -> bool:
         """Whether an array is in this device's memory."""
 
-    def is_aligned(self, array: Array) -> bool:
-        """Whether it starts as a buffer does, on which a library's choice of method depends."""
+    def reads_in_place(self, panel: Array, port: int) -> bool:
+        """Whether BLAS picks the same method for this input where it lies as it does in a slot."""
 
     def free(self, buffer: Array) -> None: ...
 

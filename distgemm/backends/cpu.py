@@ -176,8 +176,9 @@ class CpuBackend:
     def holds(self, array: Any) -> bool:
         return isinstance(array, np.ndarray)
 
-    def is_aligned(self, array: HostArray) -> bool:
-        return not array.ctypes.data % _ALIGNMENT_BYTES
+    def reads_in_place(self, panel: HostArray, port: int) -> bool:
+        """NumPy has a method of its own for a matrix times its transpose in the same memory."""
+        return port != 1 and not panel.ctypes.data % _ALIGNMENT_BYTES
 
     def free(self, buffer: HostArray) -> None:
         pass

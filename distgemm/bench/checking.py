@@ -11,7 +11,7 @@ from distgemm import dtypes
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Box, Shape, index, shape_of, split
 
-BOUNDS = {dtypes.FLOAT16: 1e-3, dtypes.FLOAT32: 1e-5}
+BOUNDS = {dtypes.BFLOAT16: 8e-3, dtypes.FLOAT16: 1e-3, dtypes.FLOAT32: 1e-5}
 _CHUNK_ELEMENTS = 1 << 20
 
 

@@ -58,8 +58,12 @@ def measure_link() -> Link:
 
 def resident_product(a: HostArray, b: HostArray) -> tuple[float, HostArray]:
     """The best time of one cuBLAS call on the whole problem, and its result."""
-    left, right = cupy.asarray(a), cupy.asarray(b)
-    out = cupy.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
+    seconds, out = product_on_gpu(cupy.asarray(a), cupy.asarray(b))
+    return seconds, out.get()
+
+
+def product_on_gpu(left: Any, right: Any) -> tuple[float, Any]:
+    out = cupy.empty((*left.shape[:-1], right.shape[-1]), left.dtype)
     workspace, stream = cupy.empty(32 * MiB, np.uint8), CudaStream()
     cublas = Cublas(stream.raw.ptr)
     try:
@@ -67,7 +71,7 @@ def resident_product(a: HostArray, b: HostArray) -> tuple[float, HostArray]:
         seconds = best_seconds(lambda: cublas.multiply(out, left, right, False, "full"))
     finally:
         cublas.close()
-    return seconds, out.get()
+    return seconds, out
 
 
 def best_seconds(work: Callable[[], object]) -> float:

@@ -47,7 +47,10 @@ def _measure(engine: Engine, bench: Bench, row: Row, link: floor.Link) -> None:
     record = bench.recorder(work, partial(Reference, a, b))
 
     def ours(contender: str, *operands: HostArray, out: HostArray | None = None) -> Timing:
-        return record.job(contender, engine, "matmul", operands, out)
+        timing = record.job(contender, engine, "matmul", operands, out)
+        if out is not None:  # the plan leaves out the page faults of a new result
+            record.compare_with_plan(timing)
+        return timing
 
     resident = record.best("cuBLAS, resident", floor.resident_product(a, b))
     moving = record.add("link alone", [link.seconds(a.nbytes + b.nbytes, a.nbytes)], None)

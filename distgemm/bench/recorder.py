@@ -1,6 +1,7 @@
 """Timing a contender, and checking what it returns."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from distgemm.engine import Engine
 
 # Lets the threads of the contender before, which may spin for a while, go to sleep.
 _SETTLE_SECONDS = 0.2
+_TIME_AGREEMENT, _TRAFFIC_AGREEMENT = 0.75, 0.95
 
 
 @dataclass
@@ -27,15 +29,24 @@ class Recorder:
     repeats: int
     with_targets: bool
 
-    def time(self, contender: str, call: Callable[[], Any], out: HostArray | None = None) -> Timing:
-        """`call` returns an array or the path of one. `out` is the array that it fills, if any."""
+    def time(
+        self, contender: str, call: Callable[[], Any], out: HostArray | str | None = None
+    ) -> Timing:
+        """`call` returns an array or the path of one. `out` is what it fills or makes, if any."""
+
+        def remove() -> None:
+            if isinstance(out, str) and os.path.exists(out):
+                os.unlink(out)
+
+        remove()
         call()
-        if out is not None:
+        if isinstance(out, np.ndarray):
             assign(out, np.nan)
         time.sleep(_SETTLE_SECONDS)
         samples, result = [], None
         for _ in range(self.repeats):
             result = None  # freed outside the timed part, for every contender alike
+            remove()
             start = time.perf_counter()
             result = call()
             samples.append(time.perf_counter() - start)
@@ -47,7 +58,7 @@ class Recorder:
         engine: Engine,
         op: str,
         operands: Sequence[Any],
-        out: HostArray | None = None,
+        out: HostArray | str | None = None,
         **options: Any,
     ) -> Timing:
         """Time an operation of ours, and keep its plan, its last report and its kernel times."""
@@ -94,6 +105,25 @@ class Recorder:
 
     def compare(self, ours: Timing, peer: Timing, target: float | None = None) -> None:
         self.compare_seconds(ours, peer.contender, peer.seconds, target)
+
+    def compare_with_plan(self, ours: Timing) -> None:
+        """Each figure is 1 less the plan's error, as a share of what was measured."""
+        plan, report = ours.details["plan"], ours.details["report"]
+        figures = (
+            ("its planned time", plan["predicted_seconds"], ours.seconds, _TIME_AGREEMENT),
+            (
+                "its planned traffic",
+                plan["traffic_bytes"],
+                report["traffic_bytes"],
+                _TRAFFIC_AGREEMENT,
+            ),
+        )
+        for name, planned, measured, target in figures:
+            agreement = 1 - abs(planned - measured) / (measured or 1)
+            wanted = target if self.with_targets else None
+            self.results.comparisons.append(
+                Comparison(self.work, ours.contender, name, agreement, wanted)
+            )
 
     def compare_seconds(
         self, ours: Timing, peer: str, seconds: float, target: float | None

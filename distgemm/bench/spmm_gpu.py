@@ -15,7 +15,7 @@ BLOCKS, _EDGE, _COLUMNS, _QUICK_DIVISOR = (16, 32, 64, 128), 16384, 4096, 8
 _CUSPARSE_TARGET, _CUPY_TARGET = 1.0, 2.0
 
 
-def run(engine: Engine, bench: Bench, link: floor.Link) -> None:
+def run(engine: Engine, bench: Bench) -> None:
     edge, columns = (n // (_QUICK_DIVISOR if bench.quick else 1) for n in (_EDGE, _COLUMNS))
     for dtype, measure in ((dtypes.FLOAT16, _kernels), (dtypes.FLOAT32, _host_to_host)):
         b = random_array((edge, columns), dtype, seed=2)

@@ -8,7 +8,7 @@ from importlib.metadata import version
 import numpy as np
 from dask.system import cpu_count
 
-from distgemm.bench import conv_cpu, gemm_host, spmm_host
+from distgemm.bench import conv_cpu, gemm_host, scale_host, spmm_host
 from distgemm.bench.recorder import Bench
 from distgemm.bench.results import Results
 from distgemm.engine import Engine
@@ -36,7 +36,10 @@ def run(settings: Settings, announce: Callable[[str], None]) -> Results:
         if "gemm" in settings.works:
             gemm_host.tiny_job(engine, bench)
         _rows(engine, bench, settings)
-    if settings.backend == "auto" and engine.backend != "cpu":
+    if "scale" in settings.works:
+        scale_host.planner(bench)
+        scale_host.memory(bench, engine.backend, settings.directory)
+    if settings.backend == "auto" and engine.backend != "cpu" and settings.works != ("scale",):
         with Engine(backend="cpu") as engine:
             _rows(engine, bench, settings)
     return bench.results
@@ -54,10 +57,15 @@ def _rows(engine: Engine, bench: Bench, settings: Settings) -> None:
         if "spmm" in settings.works:
             spmm_host.beside_scipy(engine, bench)
         return
-    from distgemm.bench import conv_gpu, floor, gemm_gpu, spmm_gpu
+    from distgemm.bench import conv_gpu, floor, gemm_gpu, scale_gpu, spmm_gpu
 
     link = floor.measure_link()
     bench.results.machine |= floor.describe(link)
-    for work, rows in (("gemm", gemm_gpu), ("conv", conv_gpu), ("spmm", spmm_gpu)):
-        if work in settings.works:
-            rows.run(engine, bench, link)
+    if "gemm" in settings.works:
+        gemm_gpu.run(engine, bench, link)
+    if "conv" in settings.works:
+        conv_gpu.run(engine, bench, link)
+    if "spmm" in settings.works:
+        spmm_gpu.run(engine, bench)
+    if "scale" in settings.works:
+        scale_gpu.run(engine, bench, link, settings.directory)

@@ -8,7 +8,7 @@ from distgemm.cli import options
 from distgemm.cli.printing import check_report_path, tell, write_report
 from distgemm.errors import JobFailed
 
-WORKS = ("gemm", "conv", "spmm")
+WORKS = ("gemm", "conv", "spmm", "scale")
 
 
 @click.command()
@@ -32,7 +32,7 @@ WORKS = ("gemm", "conv", "spmm")
 @click.option(
     "--directory",
     type=click.Path(exists=True, file_okay=False, writable=True),
-    help="Where the file-to-file row keeps its files.",
+    help="Where the file-to-file rows keep their files.",
 )
 @click.option(
     "-o",

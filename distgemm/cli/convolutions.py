@@ -13,7 +13,7 @@ def _per_axis(flag: str, help: str) -> options.Decorator:
     return click.option(flag, type=options.integers, metavar="N[,N...]", help=help)
 
 
-_attributes = options.together(
+attributes = options.together(
     [
         _per_axis("--strides", "One value, or one for each spatial axis."),
         _per_axis("--pads", "One value, or every axis's start and then every axis's end."),
@@ -24,16 +24,22 @@ _attributes = options.together(
         click.option("--channels-last", is_flag=True, help="In X and the result, but not in W."),
     ]
 )
+transposed_attributes = options.together(
+    [
+        _per_axis("--output-padding", "Further outputs at the end of each spatial axis."),
+        _per_axis("--output-shape", "The result's spatial shape, which then sets the pads."),
+    ]
+)
 
 
 @click.command()
 @click.argument("x")
 @click.argument("w")
 @click.argument("bias", required=False)
-@_attributes
+@attributes
 @job_options
 def conv(x: str, w: str, bias: str | None, **flags: Any) -> None:
-    """ONNX's Conv of .npy files.
+    """ONNX's Conv of files.
 
     X is (images, channels, *positions), and W is (filters, channels / group, *kernel).
     """
@@ -44,12 +50,11 @@ def conv(x: str, w: str, bias: str | None, **flags: Any) -> None:
 @click.argument("x")
 @click.argument("w")
 @click.argument("bias", required=False)
-@_attributes
-@_per_axis("--output-padding", "Further outputs at the end of each spatial axis.")
-@_per_axis("--output-shape", "The result's spatial shape, which then sets the pads.")
+@attributes
+@transposed_attributes
 @job_options
 def conv_transpose(x: str, w: str, bias: str | None, **flags: Any) -> None:
-    """ONNX's ConvTranspose of .npy files.
+    """ONNX's ConvTranspose of files.
 
     X is (images, channels, *positions), and W is (channels, filters / group, *kernel).
     """
@@ -62,10 +67,10 @@ def conv_transpose(x: str, w: str, bias: str | None, **flags: Any) -> None:
 @click.argument("zero_points", nargs=-1, metavar="[X_ZERO_POINT [W_ZERO_POINT]]")
 @options.zero_point("x", each=None)
 @options.zero_point("w", each="filter")
-@_attributes
+@attributes
 @job_options
 def conv_integer(x: str, w: str, zero_points: Sequence[str], **flags: Any) -> None:
-    """The int32 convolution of 8-bit .npy files, less their zero points."""
+    """The int32 convolution of 8-bit files, less their zero points."""
     run("conv_integer", (x, w, *map(options.integers_or_path, zero_points)), **flags)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import click
 
-from distgemm.cli import bench, convolutions, demo, products, sparse
+from distgemm.cli import bench, convolutions, demo, plan, products, sparse
 from distgemm.cli.printing import tell
 from distgemm.errors import DistgemmError, JobFailed
 from distgemm.version import VERSION
@@ -21,7 +21,8 @@ def program() -> None:
     """Dense and sparse matrix products and convolutions across GPUs, on Dask and cuBLAS."""
 
 
-for command in (*products.COMMANDS, *convolutions.COMMANDS, sparse.spmm, bench.bench, demo.demo):
+_OPERATIONS = (*products.COMMANDS, *convolutions.COMMANDS, sparse.spmm)
+for command in (*_OPERATIONS, plan.plan, bench.bench, demo.demo):
     program.add_command(command)
 
 

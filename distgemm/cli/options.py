@@ -72,6 +72,11 @@ engine = together(
             "--memory-limit", metavar="SIZE", help="Working memory of one worker, as 4GiB."
         ),
         click.option("--host-memory-limit", metavar="SIZE", help="Staging memory of one worker."),
+        click.option(
+            "--protocol",
+            type=click.Choice(["tcp", "ucx"], case_sensitive=False),
+            help="Dask's protocol between workers.",
+        ),
     ]
 )
 ENGINE_FLAGS = ("scheduler", "backend", "workers", "memory_limit", "host_memory_limit")

@@ -20,7 +20,10 @@ def check_report_path(path: str, others: Iterable[object] = ()) -> None:
     if not path or os.path.isdir(path) or path.lower().endswith((".html", ".htm")):
         raise InvalidInput(f"--report is {path!r}; give the name of a JSON file")
     real = os.path.realpath(path)
-    if any(isinstance(other, str) and os.path.realpath(other) == real for other in others):
+    files = (os.path.realpath(other) for other in others if isinstance(other, str))
+    if any(
+        file == real or file.startswith(f"{real}:") or real.startswith(f"{file}/") for file in files
+    ):
         raise InvalidInput(f"--report {path} is also an operand or the output; choose another path")
     if os.path.isfile(path) or not os.path.exists(path):  # not a device such as /dev/stdout
         check_writable("--report", path)

@@ -24,7 +24,7 @@ scaling = options.together(
 @click.argument("b")
 @job_options
 def matmul(a: str, b: str, **flags: Any) -> None:
-    """A @ B of two .npy files, as numpy.matmul."""
+    """A @ B of two files, as numpy.matmul."""
     run("matmul", (a, b), **flags)
 
 
@@ -35,7 +35,7 @@ def matmul(a: str, b: str, **flags: Any) -> None:
 @scaling
 @job_options
 def gemm(a: str, b: str, c: str | None, **flags: Any) -> None:
-    """alpha * op(A) @ op(B) + beta * C of .npy files."""
+    """alpha * op(A) @ op(B) + beta * C of files."""
     run("gemm", (a, b, c), **flags)
 
 
@@ -47,7 +47,7 @@ def gemm(a: str, b: str, c: str | None, **flags: Any) -> None:
 @options.zero_point("b", each="column of B")
 @job_options
 def matmul_integer(a: str, b: str, zero_points: Sequence[str], **flags: Any) -> None:
-    """The int32 product of 8-bit .npy files, less their zero points."""
+    """The int32 product of 8-bit files, less their zero points."""
     run("matmul_integer", (a, b, *map(options.integers_or_path, zero_points)), **flags)
 
 

@@ -10,7 +10,10 @@ from distgemm.cli.printing import check_report_path, tell, write_report
 
 job_options = options.together(
     [
-        click.option("-o", "--out", metavar="FILE", help="The .npy file to write."),
+        click.option("-o", "--out", metavar="PATH", help="The .npy file or Zarr array to write."),
+        click.option(
+            "--zarr-format", type=int, metavar="2|3", help="Of a Zarr array that is made."
+        ),
         click.option("--out-dtype", metavar="TYPE", help="The result's type, as float32."),
         click.option("--precision", metavar="NAME", help="full (the default), tf32 or 3m."),
         click.option("--tasks", type=int, metavar="N", help="Cut into at least this many tasks."),
@@ -47,6 +50,7 @@ def run(
     from distgemm.request import make_request
 
     settings = [flags.pop(name) for name in options.ENGINE_FLAGS]
+    protocol = flags.pop("protocol")
     keywords = {name: value for name, value in flags.items() if value is not None}
     # Bad input is refused here, before the seconds that a cluster takes to start.
     request = make_request(op, operands, keywords)
@@ -56,7 +60,7 @@ def run(
         files = [flags[key] for key in flags if key == "out" or key in request.specs]
         check_report_path(report, [*operands, *files])
 
-    with Engine(*settings) as engine:
+    with Engine(*settings, protocol=protocol) as engine:
         if dry_run:
             plan = engine.plan(op, *operands, **keywords)
             click.echo(plan)

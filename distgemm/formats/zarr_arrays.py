@@ -48,13 +48,11 @@ def opened(name: str, path: str) -> "ZarrOperand":
         found = zarr.open(store=path, mode="r")
     except Exception:
         parent, _, wanted = path.rstrip("/").rpartition("/")
+        names = None
         with contextlib.suppress(Exception):
-            group = zarr.open_group(store=parent, mode="r")
-            names = _arrays(zarr, group)
-            if wanted not in names:
-                error = no_such_name(f"{name}: {parent}", wanted, "Zarr array", names, "")
-        if isinstance(error, InvalidInput):
-            raise error from None
+            names = _arrays(zarr, zarr.open_group(store=parent, mode="r"))
+        if names is not None and wanted not in names:
+            raise no_such_name(f"{name}: {parent}", wanted, "Zarr array", names, "") from None
         advice = "install what it names" if isinstance(error, ImportError) else "check the path"
         raise InvalidInput(
             f"{source} cannot be opened as a Zarr array ({type(error).__name__}: {error}); {advice}"

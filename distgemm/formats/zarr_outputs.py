@@ -36,11 +36,12 @@ class ZarrDirectory(Output):
         self.result, self._spec = out, spec
         library(f"out: {given}")
         self._path = replacing.check_writable("out", given.rstrip("/") or given)
-        earlier, parent = self._replaceable(), os.path.dirname(self._path)
+        parent = os.path.dirname(self._path)
         replacing.check_space(parent, f"out, {spec},", spec.nbytes)
         kind, of_parent = _node(parent)
         if kind == "array":
             raise InvalidInput(f"out: {given} lies inside a Zarr array; choose another path")
+        earlier = self._replaceable()
         self._format = zarr_format or of_parent or earlier or 3
 
     @contextlib.contextmanager

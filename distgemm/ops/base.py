@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, Protocol
 
+from distgemm import dtypes
 from distgemm.dtypes import DType
 from distgemm.geometry import Box, Shape, layout
 from distgemm.units import MiB
@@ -72,6 +73,17 @@ class Abilities:
             min(self.piece_bytes, other.piece_bytes),
             self.block_factors & other.block_factors,
         )
+
+
+# Those of a GPU from Ampere on.
+GPU_ABILITIES = Abilities(
+    factors=frozenset([dtypes.INT8, *dtypes.HALVES]),
+    precisions=frozenset(["3m", "tf32"]),
+    accumulates=True,
+    correlates=True,
+    block_factors=frozenset(dtypes.HALVES),
+    piece_bytes=512 * MiB,
+)
 
 
 @dataclass(frozen=True)

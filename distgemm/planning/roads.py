@@ -1,6 +1,6 @@
 """What it costs to bring an operand to the workers' devices, or to take the result away."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distgemm.locations import Locations, Road
 from distgemm.ops.base import Port
@@ -44,10 +44,15 @@ class Roads:
 
     def pass_seconds(self, grid: Grid, port: Port, passes: float = 1) -> float:
         """One pass over an operand, where each contiguous run costs something too."""
-        road, traits = self.locations[port.name].road, self.traits
-        by_way = traits.file_row_bytes if road is Road.FILE else traits.row_bytes
-        row_bytes = 0 if road is Road.RESIDENT else by_way[port.name == RESULT]
-        return link_bytes(grid, port, row_bytes) * self.seconds_per_byte(port, passes)
+        road, traits, writing = self.locations[port.name].road, self.traits, port.name == RESULT
+        each = self.seconds_per_byte(port, passes)
+        if road is not Road.FILE:
+            row_bytes = 0 if road is Road.RESIDENT else traits.row_bytes[writing]
+            return link_bytes(grid, port, row_bytes) * each
+        # System calls take no longer for a slower file system, and run while it is waited for.
+        usual = min(each, replace(self, rates=traits.reference).seconds_per_byte(port))
+        calls = link_bytes(grid, port, traits.file_row_bytes[writing]) * usual
+        return max(calls, grid.covered_bytes(port) * each)
 
 
 def link_bytes(grid: Grid, port: Port, row_bytes: int) -> float:

@@ -96,9 +96,9 @@ def regretted_seconds(cost: Cost, cuts: Cuts, traits: Traits, workers: int) -> f
 
 
 def _fair_traffic_bytes(op: Op, hardware: Hardware, workers: int, locations: Locations) -> float:
-    """Workers share links and file systems, so traffic that hides on one of them is not free."""
+    """Workers share links and file systems, so even traffic that compute hides is not free."""
     bound = traffic_lower_bound_bytes(op, hardware, workers, locations)
-    if workers == 1 or not bound or not op.reuse.multiplications:
+    if not bound or not op.reuse.multiplications:
         return math.inf
     in_squares = (2 * math.sqrt(workers) + 1) / (3 * workers ** (1 / 3))
     return bound * max(_FAIR_TRAFFIC, in_squares)

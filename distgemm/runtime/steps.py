@@ -149,9 +149,7 @@ class Task:
         store = self._assignment.sources[number]
         array = self._view(old.buffer, self._op.inputs[number], store, box)
         uploads, source = self._stages.uploads, self._sources[number]
-        found = (
-            None if self._workspace.kernel.alters_panels else uploads.in_place(source, box, array)
-        )
+        found = self._in_place(number, box, array)
         if found is not None and free is not None:
             free.wait()  # or pieces that Dask would spill could pile up under queued steps
         if found is None:
@@ -169,6 +167,16 @@ class Task:
             while self._opening:
                 self._opening.pop().join()
         return panel
+
+    def _in_place(self, number: int, box: Region, slot: Array) -> Array:
+        """A resident panel needs no copy if it lies as it would in its slot, for the same bits."""
+        backend, alters = self._stages.backend, self._workspace.kernel.alters_panels
+        view = None if alters else self._stages.uploads.in_place(self._sources[number], box)
+        if view is None or not backend.reads_in_place(view, number):
+            return None
+        axes = zip(view.shape, view.strides, slot.strides, strict=True)
+        alike = all(length == 1 or own == wanted for length, own, wanted in axes)
+        return backend.restride(view, view.shape, slot.strides) if alike else None
 
     def _launch(self, tile: _Tile, step: Step, panels: Sequence[Panel | None]) -> Launched:
         workspace, stream = self._workspace, self._stages.calculator.stream

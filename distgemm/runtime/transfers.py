@@ -139,11 +139,8 @@ class Channel:
         self._latest = chunks[-1] if chunks else self._latest
         return Transfer(chunks, mark, size)
 
-    def in_place(self, access: Access, region: Region, like: Array = None) -> Array:
-        """The region where it is, if that is on this device, and else None.
-
-        It must lie exactly as `like` does, so that it gives the same bits as a copy would.
-        """
+    def in_place(self, access: Access, region: Region) -> Array:
+        """The region where it is, if that is in one piece on this device, and else None."""
         box, picking = resolved(region)
         first = None if picking else next(access.fragments(box) or iter(()), None)
         if first is None or shape_of(first.outer) != shape_of(box):
@@ -151,13 +148,7 @@ class Channel:
         inner, picking = resolved(first.inner)
         if picking or not self._backend.holds(first.array):
             return None
-        view = first.array[index(inner)]
-        if like is None:
-            return view if view.flags.c_contiguous or view.strides[-1] == view.itemsize else None
-        axes = zip(view.shape, view.strides, like.strides, strict=True)
-        if self._backend.is_aligned(view) and all(n == 1 or x == y for n, x, y in axes):
-            return self._backend.restride(view, view.shape, like.strides)
-        return None
+        return first.array[index(inner)]
 
     def hand_over(self, access: Access, box: Box, after: Mark) -> Transfer:
         """In the place of a download, for a tile that stays on the device."""

@@ -1,5 +1,6 @@
 """The sparse operand of a call, and the arrays through which workers reach it."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,11 +11,13 @@ import scipy.sparse
 
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import InvalidInput
+from distgemm.geometry import ceil_div
 from distgemm.ops.pattern import Pattern, SparseSpec
 from distgemm.regions import Region, copy_region, resolved
 from distgemm.sparse import conversions, files
 from distgemm.sparse.block_ell import BlockEll
-from distgemm.sparse.stored import Stored, block_edge
+from distgemm.sparse.stored import Stored, block_edge, compact, matrix_shape
+from distgemm.storage.allocation import check_fits
 from distgemm.storage.base import Access
 from distgemm.storage.operands import Operand, as_path
 from distgemm.storage.patterns import PatternOperand, mapped
@@ -46,6 +49,18 @@ def operands_of(matrix: BlockEll, transposed: bool) -> dict[str, Operand]:
         "a": mapped(stored.multipliable(transposed), stored.modified_ns),
         "pattern": PatternOperand(matrix._pattern(transposed), stored.modified_ns),
     }
+
+
+def evenly_filled(spec: Spec, block_size: int, density: float) -> BlockEll:
+    """For a plan: each block row has this share of its blocks, and their values take no memory."""
+    shape, edge = matrix_shape(spec.shape), block_edge(block_size)
+    height, width = (ceil_div(length, edge) for length in shape)
+    each = min(width, math.ceil(density * width))
+    check_fits("the pattern", Spec((4, height, each + 1), np.int64), "use larger blocks")
+    shifts = np.random.default_rng(0).integers(max(1, width), size=(height, 1))
+    columns = (shifts + np.arange(each) * (width / max(1, each))).astype(np.int64) % max(1, width)
+    pool = np.broadcast_to(np.zeros((), spec.dtype), (height * each, edge, edge))
+    return BlockEll._of(compact(shape, pool, np.arange(height + 1) * each, columns.ravel()))
 
 
 def taken_apart(matrix: BlockEll) -> tuple[Operand, SparseSpec, Callable[[HostArray], BlockEll]]:

@@ -9,11 +9,13 @@ import pytest
 
 from distgemm import DoesNotFit, Spec, dtypes
 from distgemm.geometry import index
+from distgemm.locations import Location, Locations, Road
 from distgemm.ops.base import Abilities
 from distgemm.ops.products import gemm, matmul
 from distgemm.planning.cuts import Grid, Order
 from distgemm.planning.hardware import TRAITS, Hardware, Rates
 from distgemm.planning.plan import make_plan
+from distgemm.planning.planner import plan_for
 
 GiB = 2**30
 
@@ -87,6 +89,36 @@ def test_workers_get_shares_that_are_nearly_square(workers):
     plan = make_plan(square(65536), hardware(workers=workers))
     assert plan.workers == workers
     assert plan.traffic_bytes < 1.5 * plan.traffic_lower_bound_bytes
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_traffic_stays_near_its_bound_up_to_thousands_of_workers(dtype):
+    for workers, most in [*((n, 1.5) for n in (3, 7, 13, 31, 48, 63, 64)), (4096, 3)]:
+        plan = plan_for(square(131072, dtype), None, hardware(workers=workers))
+        assert plan.workers == workers
+        assert 1 <= plan.traffic_bytes / plan.traffic_lower_bound_bytes <= most
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize("workers", [2, 8, 64])
+def test_a_small_result_has_its_sum_cut_across_the_workers(backend, workers):
+    op = matmul(Spec((1024, 500_000), "f4"), Spec((500_000, 16), "f4"))
+    plan = plan_for(op, None, hardware(backend, workers), least_tasks=workers)
+    assert plan.workers == workers
+    assert len(plan.parts) >= min(workers, 16)
+    assert plan.traffic_bytes < 1.05 * plan.traffic_lower_bound_bytes
+    assert plan_for(square(16384), None, hardware(backend, workers)).split is None
+
+
+def test_tiles_suit_where_the_operands_are():
+    def tile(op, **places):
+        return make_plan(op, hardware(), 1, Locations(tuple(places.items()))).cuts.grid.tile
+
+    file, batch = Location(Road.FILE), Spec((2000, 2048, 2048), "f2")
+    assert tile(square(16384), a=file, b=file, out=file)[1] == 16384  # whole rows
+    assert not any(edge % 1000 for edge in tile(square(30000), out=Location(grain=(1000, 1000))))
+    pieces = Location(Road.RESIDENT, (125, 2048, 2048), holders=1)
+    assert tile(matmul(batch, batch), a=pieces, b=pieces, out=pieces)[0] in (25, 125)
 
 
 def test_the_batch_is_cut_first():

@@ -16,10 +16,11 @@ from tests.support import (
     BACKEND,
     ROOT,
     assert_product,
+    bfloat16,
+    held,
     output_of,
     python,
     random,
-    saved,
     wait_until,
 )
 
@@ -168,19 +169,51 @@ def test_a_cluster_object_and_the_callers_default_client(tmp_path):
     assert output_of(python(code, tmp_path))[0] == "done\n"
 
 
-def test_workers_out_of_the_clients_reach_take_files_only(client, tmp_path, monkeypatch):
-    from distgemm.storage.lender import Lender
+def test_dask_spills_resident_pieces_and_brings_them_back(client, rng):
+    """Each worker may hold 40 MiB, and gets 64."""
 
-    def unreachable(self, start=Lender.__init__):
-        start(self)
-        self.close()
+    def spilled(dask_worker):
+        return len(getattr(dask_worker.data, "device_buffer", dask_worker.data).slow)
 
-    monkeypatch.setattr(Lender, "__init__", unreachable)
-    a = saved(tmp_path / "a.npy", np.ones((30, 30)))
+    def limit(size, dask_worker):
+        fast = getattr(dask_worker.data, "device_buffer", dask_worker.data).fast
+        fast.n, before = size, fast.n
+        return before
+
+    a, b = random(rng, (64, 1024, 1024), bfloat16), random(rng, (1024, 8), bfloat16)
+    before = min(client.run(limit, 40 * 2**20).values())
+    try:
+        with dg.Engine(client, BACKEND) as engine:
+            resident = engine.put(a, tasks=8)
+            assert min(client.run(spilled).values()) >= 2
+            assert_product(engine.matmul(resident, b)[::9], a[::9], b)
+            assert engine.last_report.peer_bytes == 0
+            assert np.array_equal(resident.get().view("u2"), a.view("u2"))
+        wait_until(lambda: not held(client))
+        assert max(client.run(spilled).values()) == 0
+    finally:
+        client.run(limit, before)
+
+
+def test_pieces_that_dask_has_moved_are_found(client, rng):
+    a = random(rng, (8, 300, 300))
     with dg.Engine(client, BACKEND) as engine:
-        assert np.all(np.load(engine.matmul(a, a, out=tmp_path / "c.npy", tasks=4)) == 30)
-        with pytest.raises(dg.BackendUnavailable, match=r"this process's memory.*\.npy files"):
-            engine.matmul(a, a)
+        resident = engine.put(a, tasks=4)
+        wait_until(lambda: sum(map(len, client.has_what().values())) == 4)
+        (first, keys), (second, _) = client.has_what().items()
+
+        def evict(dask_scheduler):
+            dask_scheduler.request_remove_replicas(first, keys, stimulus_id="test")
+
+        def fetch(dask_scheduler):
+            dask_scheduler.request_acquire_replicas(second, keys, stimulus_id="test")
+
+        client.run_on_scheduler(fetch)
+        wait_until(lambda: len(client.has_what()[second]) == 4)
+        client.run_on_scheduler(evict)
+        wait_until(lambda: len(held(client)) == 4)
+        assert_product(engine.matmul(resident, resident), a, a)
+        assert np.array_equal(resident.get(), a)
 
 
 def test_no_scheduler_at_the_address():

@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 
 import cupy
@@ -15,8 +16,7 @@ from distgemm.backends.cuda.keeping import Keeper, as_buffer
 from distgemm.backends.cuda.streams import CudaStream, copies_directly
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Shape, span_bytes
-from distgemm.ops.base import Abilities
-from distgemm.units import MiB
+from distgemm.ops.base import GPU_ABILITIES
 
 _ALIGNMENT_BYTES = 256
 _keeper = cache(Keeper)
@@ -28,16 +28,12 @@ class CudaBackend:
         if os.environ.get("NVIDIA_TF32_OVERRIDE", "0") != "0":
             del os.environ["NVIDIA_TF32_OVERRIDE"]
         self._properties = runtime.getDeviceProperties(0)
-        ampere = self._properties["major"] >= 8
-        tf32 = ampere and "NVIDIA_TF32_OVERRIDE" not in os.environ
-        self.abilities = Abilities(
-            factors=frozenset([dtypes.INT8, *(dtypes.HALVES if ampere else [dtypes.FLOAT16])]),
-            precisions=frozenset(["3m", "tf32"] if tf32 else ["3m"]),
-            accumulates=True,
-            correlates=True,
-            block_factors=frozenset(dtypes.HALVES if ampere else []),
-            piece_bytes=512 * MiB,
-        )
+        self.abilities = GPU_ABILITIES
+        if self._properties["major"] < 8:  # before Ampere
+            older = frozenset([dtypes.INT8, dtypes.FLOAT16])
+            self.abilities = replace(GPU_ABILITIES, factors=older, block_factors=frozenset())
+        if self._properties["major"] < 8 or "NVIDIA_TF32_OVERRIDE" in os.environ:
+            self.abilities = replace(self.abilities, precisions=frozenset(["3m"]))
 
     def device(self) -> Device:
         free, total = runtime.memGetInfo()
@@ -54,8 +50,8 @@ class CudaBackend:
     def holds(self, array: Array) -> bool:
         return isinstance(array, cupy.ndarray) and array.device.id == 0
 
-    def is_aligned(self, array: Array) -> bool:
-        return not array.data.ptr % _ALIGNMENT_BYTES
+    def reads_in_place(self, panel: Array, port: int) -> bool:
+        return not panel.data.ptr % _ALIGNMENT_BYTES
 
     def free(self, buffer: Array) -> None:
         runtime.free(buffer.data.ptr)

@@ -1,0 +1,129 @@
+"""`distgemm plan`."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from distgemm.cli.convolutions import attributes, transposed_attributes
+from distgemm.cli.products import scaling
+from distgemm.errors import InvalidInput
+from distgemm.units import parse_bytes, parse_rate, printable
+
+_SHAPE = re.compile(r"(\d{1,18}(?:[x,]\d{1,18})*)(?::(\w+))?", re.IGNORECASE | re.ASCII)
+_MOST_WORKERS = 1 << 20
+
+
+@click.command()
+@click.argument("op")
+@click.argument("operands", nargs=-1, required=True)
+@click.option("--dtype", metavar="TYPE", help="Of operands given as shapes. By default float32.")
+@click.option(
+    "--workers", type=click.IntRange(1, _MOST_WORKERS), metavar="N", help="How many there are."
+)
+@click.option(
+    "--hardware",
+    default="h100",
+    metavar="NAME|FILE",
+    help="h100 (the default), h200, a100, cpu, a JSON file, or measured for workers that you have.",
+)
+@click.option("--scheduler", metavar="ADDRESS|FILE", help="Measure this cluster's workers.")
+@click.option("--memory-limit", metavar="SIZE", help="Working memory of one worker, as 4GiB.")
+@click.option(
+    "--network-rate", "--network", metavar="RATE", help="Of one worker, as 25GB/s or 200Gbit/s."
+)
+@click.option("--filesystem-rate", "--filesystem", metavar="RATE", help="Of all workers together.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--tasks", type=int, metavar="N", help="Cut into at least this many tasks.")
+@click.option("--out-dtype", metavar="TYPE", help="The result's type.")
+@click.option("--precision", metavar="NAME", help="full (the default), tf32 or 3m.")
+@scaling
+@attributes
+@transposed_attributes
+@click.option("--block-size", type=click.IntRange(min=1), metavar="N", help="Of spmm's A.")
+@click.option(
+    "--density",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help="The share of its blocks that A has, if it is given as a shape.",
+)
+def plan(
+    op: str,
+    operands: Sequence[str],
+    dtype: str | None,
+    workers: int | None,
+    hardware: str,
+    scheduler: str | None,
+    memory_limit: str | None,
+    network_rate: str | None,
+    filesystem_rate: str | None,
+    as_json: bool,
+    density: float | None,
+    **flags: Any,
+) -> None:
+    """Predict memory, traffic and time on a cluster that need not exist.
+
+    OP is an operation's name. Each operand is a file, or a shape such as 4096x4096 or 8x64x64:int8.
+    """
+    from distgemm.planning import profiles
+    from distgemm.request import make_request
+
+    supply = profiles.Supply(
+        None if network_rate is None else parse_rate("--network-rate", network_rate),
+        None if filesystem_rate is None else parse_rate("--filesystem-rate", filesystem_rate),
+    )
+    op = op.replace("-", "_")
+    given = [
+        _operand(text, dtype or ("int8" if op.endswith("_integer") else "float32"))
+        for text in operands
+    ]
+    if op == "spmm" and not isinstance(given[0], str):
+        given[0] = _sparse(given[0], flags["block_size"], density)
+    elif density is not None:
+        raise InvalidInput("--density is for spmm with a shape as A; leave it out")
+    keywords = {
+        key: value for key, value in flags.items() if value is not None and value is not False
+    }
+    request = make_request(op, given, keywords)
+
+    if scheduler is not None or hardware.lower() == "measured":
+        from distgemm.engine import Engine
+
+        with Engine(scheduler) as engine:
+            machine = engine._crew.hardware()
+    else:
+        machine = profiles.read(hardware)
+    limit = (
+        machine.memory_bytes
+        if memory_limit is None
+        else parse_bytes("--memory-limit", memory_limit)
+    )
+    machine = replace(machine, workers=workers or machine.workers, memory_bytes=limit)
+    found = profiles.predicted(request.op, request.pattern, machine, request.tasks, supply)
+    if as_json:
+        click.echo(json.dumps(found.to_dict() | {"hardware": profiles.describe(machine)}, indent=2))
+    else:
+        click.echo("\n".join(map(printable, str(found).split("\n"))))
+
+
+def _operand(text: str, dtype: str) -> Any:
+    from distgemm.dtypes import Spec
+
+    shape = _SHAPE.fullmatch(text)
+    if shape is None or os.path.exists(text):
+        if not os.path.exists(text) and re.fullmatch(r"[-\d.,*xX]+", text):
+            raise InvalidInput(f"{text} is neither a file nor a shape such as 4096x4096")
+        return text
+    return Spec(map(int, re.split("[xX,]", shape[1])), shape[2] or dtype)
+
+
+def _sparse(spec: Any, block_size: int | None, density: float | None) -> Any:
+    from distgemm.sparse.operands import evenly_filled
+
+    if block_size is None or density is None or density != density:
+        raise InvalidInput("a is a shape, so it needs --block-size and --density; or give its file")
+    return evenly_filled(spec, block_size, density)

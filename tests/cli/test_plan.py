@@ -1,0 +1,90 @@
+"""`distgemm plan`, which starts no worker unless it is to measure some."""
+
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import distgemm as dg
+from distgemm.cli.main import program
+from distgemm.units import parse_rate
+from tests.support import saved
+
+SQUARE = "matmul 65536x65536 65536x65536 --dtype float32"
+
+
+def run(line):
+    result = CliRunner().invoke(program, ["plan", *line.split()], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def figures(line):
+    return json.loads(run(f"{line} --json"))
+
+
+def test_it_prints_memory_traffic_time_and_the_bottleneck():
+    text, found = run(f"{SQUARE} --workers 64 --hardware H100"), figures(f"{SQUARE} --workers 64")
+    assert all(
+        word in text for word in ("workspace", "lower bound 192.0 GiB", "bottleneck compute")
+    )
+    assert (found["workers"], found["flops"]) == (64, 2 * 65536**3)
+    assert 1 < found["predicted_seconds"] / (found["flops"] / 64 / 51e12) < 1.3
+    assert figures(f"{SQUARE} --memory-limit 1GiB")["workspace_bytes"] <= 2**30
+    assert figures(f"{SQUARE} --hardware a100")["predicted_seconds"] > 2 * 65536**3 / 19.5e12
+
+
+@pytest.mark.parametrize(
+    ("flags", "bottleneck", "rate"),
+    [
+        ("--network-rate 8Gbit/s", "network", 64e9),
+        ("--network-rate 25GB/s --filesystem-rate 10GB/s", "file system", 10e9),
+    ],
+)
+def test_slow_supplies_become_the_bottleneck(flags, bottleneck, rate):
+    found = figures(f"{SQUARE} --workers 64 {flags}")
+    assert found["bottleneck"] == bottleneck
+    assert 0.9 < found["predicted_seconds"] / (found["traffic_bytes"] / rate) < 1.3
+
+
+def test_every_workload(tmp_path):
+    w = saved(tmp_path / "w.npy", np.ones((8, 4, 3, 3), "f2"))
+    conv = figures(f"conv 100x4x64x64:float16 {w} --pads 1 --strides 2")
+    assert conv["gemm"] == {"batch": 1, "m": 100 * 32 * 32, "n": 8, "k": 36}
+    sparse = figures("spmm 64000x64000 64000x512 --block-size 64 --density 0.1 --workers 8")
+    assert (sparse["blocks"], sparse["workers"]) == (100_000, 8)
+    assert figures("matmul-integer 64x64 64x64")["op"] == "matmul_integer"
+    assert figures("gemm 500000x1024 500000x16 --trans-a T --workers 8")["sum_parts"] == 8
+
+
+def test_a_measured_profile_can_be_saved_and_used_again(engine, tmp_path):
+    measured = run(f"{SQUARE} --scheduler {engine.client.scheduler.address} --workers 9 --json")
+    (tmp_path / "mine.json").write_text(measured)
+    assert json.loads(measured)["hardware"]["backend"] == engine.backend
+    assert run(f"{SQUARE} --hardware {tmp_path}/mine.json --workers 9 --json") == measured
+    (tmp_path / "mine.json").write_text(measured.replace('"link_bytes": ', '"link_bytes": -'))
+    with pytest.raises(dg.InvalidInput, match="not a valid profile"):
+        run(f"{SQUARE} --hardware {tmp_path}/mine.json")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{SQUARE} --hardware h1000", "choose one of h100, h200"),
+        (f"{SQUARE} --network-rate fast", "such as 25GB/s"),
+        (f"{SQUARE} --strides 2", "matmul has no argument 'strides'"),
+        ("matmul 4x-4 4x4", "neither a file nor a shape"),
+        ("matmul 4x5 4x4", "cannot be multiplied"),
+        ("spmm 4x4 4x4", "--block-size and --density"),
+        ("solve 4x4 4x4", "no operation 'solve'"),
+    ],
+)
+def test_bad_input(line, message):
+    with pytest.raises(dg.InvalidInput, match=message):
+        run(line)
+
+
+@pytest.mark.parametrize("text", ["25GB/s", "25GB", "25e9", "200Gbit/s", "200Gb/s", "200 Gbps"])
+def test_rates(text):
+    assert parse_rate("rate", text) == 25e9

@@ -1,0 +1,258 @@
+"""Jobs on hosts that share neither files nor memory. test_hosts.py runs these."""
+
+import os
+import shutil
+import threading
+
+import h5py
+import numpy as np
+import psutil
+import pytest
+import zarr
+from distributed import Client
+
+import distgemm as dg
+from tests.conv import reference as conv
+from tests.places import assert_each_close, run
+from tests.runtime.hosts import SCHEDULER, Network, ip
+from tests.sparse import reference as sparse
+from tests.support import (
+    BACKEND,
+    assert_close,
+    assert_product,
+    held,
+    random,
+    saved,
+    wait_until,
+    wide,
+)
+
+MiB = 2**20
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    network = Network(tmp_path_factory.mktemp("hosts"))
+    try:
+        network.workers = [network.worker(), network.worker()]
+        yield network
+    finally:
+        network.close()
+
+
+@pytest.fixture(scope="module")
+def client(network):
+    with Client(SCHEDULER, set_as_default=False, timeout=100) as client:
+        client.wait_for_workers(2, timeout=100)
+        yield client
+
+
+@pytest.fixture
+def engine(client):
+    with dg.Engine(client, BACKEND, memory_limit="4MiB") as engine:
+        yield engine
+    wait_until(lambda: not held(client))
+
+
+@pytest.fixture
+def disk(network, request):
+    (path := network.disk / request.node.name).mkdir()
+    yield path
+    shutil.rmtree(path)
+
+
+def test_the_hosts_are_apart(engine, client, disk):
+    paths = [disk / "mark", "/dev/shm/mark"]
+    for path in paths:
+        open(path, "w").close()
+    assert list(client.run(lambda: any(map(os.path.exists, paths))).values()) == [False, False]
+    assert not any(profile.reaches_client for profile in engine._crew.members().values())
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_each_panel_of_each_workload_leaves_the_client_once(engine, client, disk, rng, in_files):
+    def check(op, operands, exact, extra_bytes=0, **options):
+        placed, out = operands, None
+        if in_files:
+            placed, out = [disk / f"{number}" for number in range(2)], disk / "out.npy"
+            for path, operand in zip(placed, operands, strict=True):
+                with open(path, "wb") as file:
+                    operand.save(path) if isinstance(operand, dg.BlockEll) else np.save(
+                        file, operand
+                    )
+        result = getattr(engine, op)(*placed, out=out, tasks=8, **options)
+        assert_close(np.load(out) if in_files else result, exact, "f4")
+        report = engine.last_report
+        once = sum(getattr(x, "nbytes", extra_bytes) for x in operands) + exact.size * 4
+        assert report.workers == 2
+        assert once <= report.relayed_bytes < 1.01 * once
+        assert report.peer_bytes
+        wait_until(lambda: not held(client))
+
+    a, b = random(rng, (1500, 1200)), random(rng, (1200, 1400))
+    check("matmul", (a, b), wide(a) @ b)
+    assert engine.last_report.traffic_bytes > 1.3 * engine.last_report.relayed_bytes
+    x, w = random(rng, (64, 64, 20, 20)), random(rng, (32, 64, 3, 3))
+    windows = np.lib.stride_tricks.sliding_window_view(wide(x), (3, 3), (2, 3))
+    check("conv", (x, w), np.einsum("ncyxij,fcij->nfyx", windows, w, optimize=True))
+    a *= np.kron(rng.random((75, 60)) < 0.3, np.ones((20, 20), "f4"))
+    matrix = dg.BlockEll.from_dense(a, 20)
+    check("spmm", (matrix, b), wide(a) @ b, matrix.blocks * 20 * 20 * 4)
+
+
+def test_random_problems_in_every_kind_of_place(engine, disk, network):
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        problem = (
+            sparse.random_problem(rng, False) if seed % 2 else conv.random_problem(rng, "conv")
+        )
+        # The tasks of a lazy result have no client to turn to, so their files are shared ones.
+        for directory in (disk, network.directory):
+            (place := directory / str(seed)).mkdir()
+            arguments = (problem.op, problem.operands, problem.exact, problem.dtype)
+            try:
+                got = run(np.random.default_rng(seed), engine, place, *arguments, **problem.options)
+                break
+            except dg.JobFailed as error:
+                assert "lazy result" in str(error)
+        assert_each_close(got, problem.exact, problem.size)
+
+
+def test_workers_use_a_shared_file_system_directly(engine, network, rng):
+    a = random(rng, (600, 600))
+    path = saved(network.directory / "a.npy", a)
+    out = engine.matmul(path, np.load(path, "r"), out=network.directory / "c.zarr", tasks=4)
+    assert_product(zarr.open(out, mode="r")[...], a, a)
+    assert (engine.last_report.workers, engine.last_report.relayed_bytes) == (2, 0)
+
+
+def test_a_path_with_other_contents_on_a_worker_is_not_used(engine, network, disk):
+    def write(directory, value):
+        directory.mkdir(exist_ok=True)
+        values = np.ones((300, 300))
+        values[150, 150] = value
+        np.save(directory / "a.npy", values)
+        np.save(directory / "out.npy", values)
+        zarr.create_array(directory / "a.zarr", data=values, chunks=(100, 100))
+        with h5py.File(directory / "a.h5", "w") as file:
+            file.create_dataset("a", data=values, chunks=(100, 100))
+        for path in directory.rglob("*"):
+            os.utime(path, ns=(0, 0))
+        return values
+
+    values, impostor = write(disk, 2), network.workers[0].disk / disk.name
+    write(impostor, 3)  # and the other worker has none
+    for a in (disk / "a.npy", np.load(disk / "a.npy", "r"), disk / "a.zarr", f"{disk}/a.h5:a"):
+        for out in (
+            np.load(disk / "out.npy", "r+"),
+            zarr.create_array(disk / "c", shape=(300, 300), dtype="f8", overwrite=True),
+        ):
+            engine.matmul(a, a, out=out, tasks=8)
+            assert engine.last_report.workers == 2
+            assert np.array_equal(out[...], values @ values)
+    assert np.load(impostor / "out.npy")[150, 150] == 3
+
+
+def test_equal_numbers_and_times_prove_nothing_on_two_disks(network, disk):
+    from dataclasses import replace
+
+    from distgemm.storage.origins import Origin
+
+    path = saved(disk / "a.npy", np.ones(3))
+    origin = Origin.of(str(path))
+    origin.check()
+    for other in (replace(origin, boot="another host"), replace(origin, device=origin.device + 1)):
+        with pytest.raises(dg.JobFailed, match="is not the client's file"):
+            other.check()
+
+
+def test_a_resident_chain_moves_nothing_through_the_client(engine, rng):
+    a = random(rng, (800, 800)) / 30
+    resident = engine.put(a)
+    result = engine.matmul(engine.matmul(resident, resident, keep=True), resident, keep=True)
+    assert (engine.last_report.workers, engine.last_report.relayed_bytes) == (2, 0)
+    assert_close(result.get(), wide(a) @ a @ a, "f4")
+
+
+def test_the_clients_memory_is_bounded(client, network, disk):
+    a = np.lib.format.open_memmap(disk / "a.npy", "w+", "f4", (1200, 4096, 32))
+    a[::100] = 1
+    del a
+    process, peak, done = psutil.Process(), [], threading.Event()
+
+    def watch():
+        while not done.wait(0.01):
+            peak.append(process.memory_info().rss)
+
+    with dg.Engine(client, BACKEND, memory_limit="64MiB") as engine:
+        before = process.memory_info().rss
+        threading.Thread(target=watch).start()
+        try:
+            engine.matmul(disk / "a.npy", np.ones((32, 32), "f4"), out=disk / "c.npy")
+        finally:
+            done.set()
+        assert engine.last_report.relayed_bytes > 1200 * MiB
+    assert max(peak) - before < 250 * MiB
+    assert np.load(disk / "c.npy", "r")[::50, -1, -1].tolist() == [32, 0] * 12
+
+
+def test_workers_that_only_the_scheduler_can_reach(network, client, rng):
+    a = random(rng, (700, 700))
+    for worker in network.workers:
+        ip(f"route add unreachable {worker.ip}")
+    try:
+        with dg.Engine(SCHEDULER, BACKEND, memory_limit="4MiB") as engine:
+            assert_product(engine.matmul(a, a, tasks=4), a, a)
+            assert list(engine._crew.behind_scheduler.values()) == [True, True]
+    finally:
+        for worker in network.workers:
+            ip(f"route del unreachable {worker.ip}")
+
+
+def test_a_slow_worker_does_less_and_one_that_joins_with_less_memory_helps(network, client, rng):
+    def slow_down(seconds, dask_worker):
+        import time
+
+        for station in dask_worker.extensions["distgemm"].values():
+            run = type(station.pipeline).run.__get__(station.pipeline)
+            station.pipeline.run = lambda *arguments, run=run: (
+                time.sleep(seconds) or run(*arguments)
+            )
+
+    a, done = random(rng, (1500, 1500)), []
+    with dg.Engine(client, BACKEND, memory_limit="12MiB") as engine:
+        expected = engine.matmul(a, a, tasks=200)
+        slow, fast = client.nthreads()
+        client.run(slow_down, 2, workers=[slow])
+        client.run(slow_down, 0.3, workers=[fast])
+        planned = engine.last_report.peak_bytes
+        allowed = engine._crew.memory_bytes
+        # As on a smaller GPU.
+        engine._crew.memory_bytes = lambda profile: (
+            planned // 2 if profile is engine._crew.members().get(newcomer()) else allowed(profile)
+        )
+        job = engine._job(dg.request.make_request("matmul", (a, a), {"tasks": 200}))
+        job._execution._emit = lambda event, emit=job._emit: done.append(event) or emit(event)
+        host = network.worker()
+
+        def newcomer():
+            return next((address for address in client.nthreads() if host.ip in address), None)
+
+        engine._see_through(job)
+        assert job.result().tobytes() == expected.tobytes()
+        by_worker = {
+            worker: [e.usage for e in done if e.worker == worker] for worker in client.nthreads()
+        }
+        assert 0 < len(by_worker[slow]) < len(by_worker[fast]) / 2
+        assert 0 < max(usage.peak_bytes for usage in by_worker[newcomer()]) <= planned // 2
+    host.kill()
+    wait_until(lambda: len(client.nthreads()) == 2)
+
+
+def test_a_host_that_dies_with_panels_that_others_need(engine, client, network, rng):
+    a, out = random(rng, (2500, 2500)), np.zeros((2500, 2500), "f4")
+    job = engine.submit("matmul", a, a, out=out, tasks=100)
+    wait_until(lambda: out.any() and all(client.has_what().values()))
+    network.workers[0].kill()
+    assert_product(job.result(), a, a)
+    assert job.report.retries

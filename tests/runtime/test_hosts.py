@@ -1,0 +1,58 @@
+"""A scheduler, workers and a client as separate hosts, and Dask's UCX protocol."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import distgemm as dg
+from tests.support import BACKEND, ROOT, output_of, python
+
+HAS_UCX = importlib.util.find_spec("distributed_ucxx") is not None
+
+
+def test_across_hosts():
+    """The cases run in a network of their own, as its client host."""
+    unshare = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    can = all(map(shutil.which, ("ip", "unshare", "nsenter")))
+    if not can or subprocess.run([*unshare, "ip", "link", "add", "b", "type", "bridge"]).returncode:
+        assert not os.environ.get("CI"), "CI must be able to make network namespaces"
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    cases = os.path.join(ROOT, "tests", "runtime", "across_hosts.py")
+    command = [*unshare, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-2000:]
+
+
+@pytest.mark.skipif(not HAS_UCX, reason="needs distributed-ucxx")
+def test_ucx_carries_the_pieces(tmp_path):
+    code = f"""
+        import numpy as np, distgemm as dg
+        with dg.Engine(backend={BACKEND!r}, workers=2, protocol="ucx") as engine:
+            assert all(address.startswith("ucx://") for address in engine.client.nthreads())
+            ones = engine.put(np.ones((1000, 1000), "f4"))
+            assert np.all(engine.matmul(ones, ones) == 1000)
+            assert engine.last_report.peer_bytes
+            with dg.Engine(engine.client.scheduler.address) as second:
+                print(second.matmul([2], [3]))
+    """
+    assert output_of(python(code, tmp_path))[0].endswith("6\n")
+
+
+@pytest.mark.skipif(HAS_UCX, reason="needs distributed-ucxx to be absent")
+@pytest.mark.parametrize("arguments", [{"protocol": "ucx"}, {"cluster": "ucx://127.0.0.1:1"}])
+def test_ucx_says_what_to_install(arguments):
+    with pytest.raises(dg.BackendUnavailable, match="extra ucx12 or ucx13"):
+        dg.Engine(**arguments)
+
+
+def test_a_protocol_must_be_the_clusters(engine):
+    with pytest.raises(dg.InvalidInput, match="protocol is ucx, but the cluster is at tcp://"):
+        dg.Engine(engine.client, protocol="ucx")
+    with pytest.raises(dg.InvalidInput, match="choose one of tcp, ucx"):
+        dg.Engine(protocol="udp")
+    assert np.all(engine.matmul([1], [1]) == 1)

@@ -1,0 +1,214 @@
+"""Data that stays on the workers."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import distgemm as dg
+from tests.support import (
+    BACKEND,
+    WORKERS,
+    assert_close,
+    assert_product,
+    bfloat16,
+    held,
+    random,
+    saved,
+    wait_until,
+    wide,
+)
+
+
+@pytest.fixture
+def own(engine):
+    """An engine whose Residents no other test has left."""
+    with dg.Engine(engine.client, BACKEND) as own:
+        before = set(held(engine.client))
+        own.keys = lambda: set(held(engine.client)) - before
+        yield own
+
+
+def test_a_chain_of_all_three_never_passes_through_the_client(engine, rng, monkeypatch):
+    x, w = random(rng, (8, 4, 96, 96)), random(rng, (6, 4, 3, 3))
+    b, s = random(rng, (96, 80)), np.tril(random(rng, (96, 96)))
+    operands = [engine.put(operand, tasks=2) for operand in (x, w, b)]
+    sparse = engine.put(dg.BlockEll.from_dense(s, 16), tasks=2)
+    served, copy = [], engine._crew.lender._copy
+
+    def watched(staging, verb, number, *rest):
+        served.append(engine._crew.lender._loans[number].dtype)
+        copy(staging, verb, number, *rest)
+
+    monkeypatch.setattr(engine._crew.lender, "_copy", watched)
+    y = engine.conv(*operands[:2], pads=1, keep=True)
+    assert engine.last_report.workers == WORKERS
+    y = engine.spmm(sparse, engine.matmul(y, operands[2], keep=True), keep=True)
+    assert (y.shape, y.dtype) == ((8, 6, 96, 80), np.float32)
+    assert {dtype.kind for dtype in served} == {"i"}  # the sparse pattern alone
+    padded = np.pad(wide(x), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    assert_close(y.get(), wide(s) @ np.einsum("ncyxij,fcij->nfyx", windows, w) @ b, "f4")
+
+
+def test_dask_counts_the_pieces_and_dropping_the_handle_frees_them(own, rng):
+    resident = own.put(random(rng, (8, 512, 512)))
+    kept = own.matmul(resident, resident, keep=True)
+    sizes = own.client.nbytes(list(own.keys()), summary=False)
+    assert sum(sizes.values()) == resident.nbytes + kept.nbytes == 16 * 2**20
+    assert sum(bool(own.keys() & set(keys)) for keys in own.client.has_what().values()) == WORKERS
+    del resident
+    wait_until(lambda: sum(own.client.nbytes(list(own.keys()), False).values()) == kept.nbytes)
+    with kept:
+        assert own.keys()
+    wait_until(lambda: not own.keys())
+    assert "freed" in repr(kept)
+
+
+@pytest.mark.gpu
+def test_the_pieces_are_on_the_gpu_and_its_memory_comes_back(own):
+    def pieces(dask_worker):
+        return sum(piece.array.nbytes for piece in dask_worker.data.device.values())
+
+    def ours():
+        import gc
+
+        from distgemm.backends.cuda import backend, keeping
+
+        owners = sum(isinstance(x, keeping._Owner) for x in gc.get_objects())
+        return owners + len(backend._keeper()._spare)
+
+    wait_until(lambda: not any(own.client.run(ours).values()), 30)
+    resident = own.put(np.ones((64, 1024, 1024), "f4"))
+    kept = own.matmul(resident, resident, keep=True)
+    assert sum(own.client.run(pieces).values()) == 2 * resident.nbytes
+    del resident, kept
+    wait_until(lambda: not any(own.client.run(ours).values()), 5)
+
+
+def test_tasks_go_where_their_pieces_are(own, rng):
+    a = random(rng, (16, 256, 256))
+    own.nearly_full = own.put(np.ones(1000))  # so that the next one begins on another worker
+    resident = own.put(a)
+    for _ in range(2):
+        resident = own.gemm(resident, resident, alpha=1 / 16, keep=True, tasks=8)
+        a = wide(a) @ wide(a) / 16
+        report = own.last_report
+        assert (report.workers, report.traffic_bytes, report.peer_bytes) == (WORKERS, 0, 0)
+    assert_close(resident.get(), a, "f4")
+
+
+def test_weights_that_are_spread_along_the_sum_stay_where_they_are(engine, rng):
+    x, w = random(rng, (4, 2048)), random(rng, (2048, 1024))
+    assert_product(engine.matmul(x, engine.put(w)), x, w)
+    assert engine.last_report.workers == WORKERS
+    assert engine.last_report.traffic_bytes < w.nbytes / 50
+
+
+def test_traffic_between_workers_is_as_planned(engine, rng):
+    a = random(rng, (1024, 1024))
+    resident = engine.put(a)
+    plan = engine.plan("matmul", resident, resident, keep=True)
+    assert_product(plan(resident, resident).get(), a, a)
+    assert engine.last_report.traffic_bytes == pytest.approx(plan.traffic_bytes, rel=0.05)
+    assert engine.last_report.peer_bytes == engine.last_report.traffic_bytes
+
+
+@pytest.mark.parametrize("dtype", ["f4", bfloat16, "c8"])
+def test_one_plan_gives_the_same_bits_and_leaves_the_pieces_alone(engine, rng, dtype):
+    a = random(rng, (4, 300, 300), dtype)
+    resident, plan = engine.put(a, tasks=4), engine.plan("gemm", a, a, trans_a="C", tasks=4)
+    assert plan(resident, resident).tobytes() == plan(a, a).tobytes()
+    assert resident.get().tobytes() == a.tobytes()
+
+
+def test_put_takes_any_operand_and_get_any_out(engine, rng, tmp_path):
+    a = random(rng, (50, 70))
+    engine.matmul([1], [1], name="mine")
+    for source in (a, a.T.copy().T, saved(tmp_path / "a.npy", a), engine.put(a, tasks=3)):
+        assert np.array_equal(engine.put(source, tasks=2).get(), a)
+    assert engine.put(3.5).get() == 3.5
+    assert engine.put(np.ones((0, 4))).get().shape == (0, 4)
+    assert np.array_equal(np.load(engine.put(a).get(tmp_path / "b.npy")), a)
+    assert np.array_equal(engine.put(engine.put(a, tasks=3).get(tmp_path / "b.zarr")).get(), a)
+    assert engine.last_report.name == "mine"
+    assert dg.matmul(engine.put([1, 2]), [3, 4]) == 11  # on the Resident's own engine
+
+
+def test_a_sparse_matrix_is_kept_without_its_padding(engine, tmp_path):
+    values = np.full((2, 3, 2, 2), np.nan)
+    values[0, 1], values[1, 0, 0, 0], values[1, 2, 0] = 1, 2, 3
+    matrix = dg.BlockEll([[-1, 0, -1], [1, -1, 0]], values, (3, 3))
+    resident = engine.put(matrix)
+    assert (resident.shape, resident.nbytes) == ((3, 3), 3 * 4 * 8)
+    for flag in "NT":
+        dense = matrix.to_dense() if flag == "N" else matrix.to_dense().T
+        assert np.array_equal(engine.spmm(resident, np.eye(3), trans_a=flag), dense)
+    assert np.array_equal(resident.get().col_indices, matrix.col_indices)
+    assert np.array_equal(resident.get().to_dense(), matrix.to_dense())
+    scipy.sparse.save_npz(tmp_path / "a.npz", matrix.to_scipy())
+    for source in (matrix.to_scipy(), tmp_path / "a.npz"):
+        assert np.array_equal(engine.put(source).get().to_dense(), matrix.to_dense())
+    with pytest.raises(dg.InvalidInput, match="only be the first operand of spmm"):
+        engine.matmul(resident, np.eye(3))
+
+
+def test_misuse(engine):
+    with dg.Engine(engine.client, BACKEND) as other:
+        foreign, freed = other.put(np.eye(2)), engine.put(np.eye(2))
+        freed.free()
+        freed.free()
+        for call, message in [
+            (lambda: engine.matmul(np.eye(2), freed), "b is a Resident that has been freed"),
+            (freed.get, "has been freed"),
+            (lambda: engine.matmul(foreign, np.eye(2)), "a is a Resident of another engine"),
+            (lambda: engine.put(foreign), "another engine"),
+            (lambda: engine.matmul([1], [1], keep=True, out=np.ones(())), "keep and out"),
+            (lambda: np.asarray(foreign), r"call its get\(\)"),
+        ]:
+            with pytest.raises(dg.InvalidInput, match=message):
+                call()
+    with pytest.raises(dg.InvalidInput, match="when its engine closed"):
+        foreign.get()
+    with pytest.raises(dg.DoesNotFit, match="what is to be kept"):
+        engine.put(np.broadcast_to(np.float32(0), (2**22, 2**22)))
+
+
+def test_a_job_outlasts_the_freeing_of_its_operand(own, rng):
+    a = random(rng, (600, 600))
+    resident = own.put(a)
+    job = own.submit("matmul", resident, resident, tasks=16)
+    resident.free()
+    assert_product(job.result(), a, a)
+    wait_until(lambda: not own.keys())
+
+
+def test_a_cancelled_job_leaves_nothing_behind(limited):
+    engine, a = limited(memory_limit="256KiB"), np.ones((3000, 3000))
+    before = set(held(engine.client))
+    job = engine.submit("matmul", a, a, keep=True, tasks=2000)
+    wait_until(lambda: any("resident" in key[0] for key in set(held(engine.client)) - before))
+    assert job.cancel()
+    wait_until(lambda: set(held(engine.client)) <= before)
+
+
+@pytest.mark.parametrize("shapes", [((900, 900), (900, 900)), ((16, 400_000), (400_000, 16))])
+def test_what_a_killed_worker_had_kept_is_computed_again(rng, shapes):
+    """In the second case these are parts of a sum."""
+    a, b = (random(rng, shape) for shape in shapes)
+    with dg.Engine(backend=BACKEND, workers=2, memory_limit="256KiB") as engine:
+        plan = engine.plan("matmul", a, b, keep=True, tasks=24)
+        assert len(plan.parts) == 1 + (a.shape[0] == 16)
+        undisturbed = plan(a, b).get()
+        wait_until(lambda: not held(engine.client))
+        lost, processes = engine.put(a, tasks=2), engine.client.run(os.getpid)
+        job = engine.submit("matmul", a, b, keep=True, tasks=24)
+        wait_until(lambda: job._tally._workers)
+        os.kill(processes[next(iter(job._tally._workers))], signal.SIGKILL)
+        assert job.result().get().tobytes() == undisturbed.tobytes()
+        assert job.report.retries
+        assert job.report.tasks_resumed == 0
+        with pytest.raises(dg.InvalidInput, match="a is a Resident that was lost with a worker"):
+            engine.matmul(lost, b)
