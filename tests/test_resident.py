@@ -60,7 +60,7 @@ def test_dask_counts_the_pieces_and_dropping_the_handle_frees_them(own, rng):
     assert sum(sizes.values()) == resident.nbytes + kept.nbytes == 16 * 2**20
     assert sum(bool(own.keys() & set(keys)) for keys in own.client.has_what().values()) == WORKERS
     del resident
-    wait_until(lambda: sum(own.client.nbytes(list(own.keys()), False).values()) == kept.nbytes)
+    wait_until(lambda: sum(sizes[key] for key in own.keys()) == kept.nbytes)  # noqa: SIM118
     with kept:
         assert own.keys()
     wait_until(lambda: not own.keys())

@@ -46,7 +46,7 @@ def opened(name: str, path: str) -> "ZarrOperand":
     zarr = library(source)
     try:
         found = zarr.open(store=path, mode="r")
-    except Exception:
+    except Exception as error:
         parent, _, wanted = path.rstrip("/").rpartition("/")
         names = None
         with contextlib.suppress(Exception):

@@ -19,7 +19,10 @@ def test_across_hosts():
     """The cases run in a network of their own, as its client host."""
     unshare = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     can = all(map(shutil.which, ("ip", "unshare", "nsenter")))
-    if not can or subprocess.run([*unshare, "ip", "link", "add", "b", "type", "bridge"]).returncode:
+    if (
+        not can
+        or subprocess.run([*unshare, "ip", "link", "add", "bridge0", "type", "bridge"]).returncode
+    ):
         assert not os.environ.get("CI"), "CI must be able to make network namespaces"
         pytest.skip("needs iproute2, and the right to make network namespaces")
     cases = os.path.join(ROOT, "tests", "runtime", "across_hosts.py")
