@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from distgemm.geometry import ceil_div
 from distgemm.locations import Locations, Road
-from distgemm.ops.base import Method, Op
-from distgemm.planning.cuts import Cuts, Grid
+from distgemm.ops.base import Method, Op, Product
+from distgemm.planning.cuts import Cuts
 from distgemm.planning.hardware import Hardware, Traits
 from distgemm.planning.roads import Roads
 
@@ -40,7 +40,7 @@ def estimate(cuts: Cuts, method: Method, roads: Roads) -> Cost:
     passing = 2 * cuts.footprint.passed / traits.memory_bytes_per_second
     flops = part * method.flops * grid.overlap.computed
     compute = share * steps * (_GAP_SECONDS + passing) + max(
-        flops / (rates.flops(method) * _efficiency(grid, traits)),
+        flops / (rates.flops(method) * efficiency(op.product(grid.tile, grid.step), traits)),
         share * touched / traits.memory_bytes_per_second,
     )
     compute += part * sum(  # reading a resident panel again is a copy on the device
@@ -145,9 +145,9 @@ def _loads(cuts: Cuts, workers: int) -> list[float]:
     return loads
 
 
-def _efficiency(grid: Grid, traits: Traits) -> float:
+def efficiency(product: Product, traits: Traits) -> float:
     """The share of its full rate that the device reaches on one step."""
-    batch, m, n, k = (max(1, length) for length in grid.op.product(grid.tile, grid.step))
+    batch, m, n, k = (max(1, length) for length in product)
     thin = traits.half_speed_edge / m + traits.half_speed_edge / n
     efficiency = 1 / (1 + thin + traits.half_speed_step / k)
     if traits.wave_elements:

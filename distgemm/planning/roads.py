@@ -27,7 +27,9 @@ class Roads:
             return 1
         if port.name == RESULT:
             return 0
-        local = max(min(1, location.holders / self.workers), passes / self.workers)
+        local = max(min(location.holders, self.workers), passes) / max(
+            location.holders, self.workers
+        )
         return max(0, 1 - local / max(1, passes))
 
     def seconds_per_byte(self, port: Port, passes: float = 1) -> float:

@@ -10,13 +10,17 @@ from distgemm import dtypes
 from distgemm.backends.base import Array, Backend, Calculator, Stream
 from distgemm.dtypes import DType
 from distgemm.geometry import layout
-from distgemm.planning.hardware import Rates
+from distgemm.ops.base import Product
+from distgemm.planning.cost import efficiency
+from distgemm.planning.hardware import TRAITS, Rates
 from distgemm.storage.segments import Segment
 from distgemm.units import MiB
 
 _MATRIX_BYTES = {"cpu": MiB, "cuda": 32 * MiB}
+_CALLS = {"cpu": 1, "cuda": 4}  # in a row, so that a GPU does not wait for Python
 _COPY_BYTES = 16 * MiB
 _REPEATS = 2
+_SUSTAINED = 0.85  # on real data, tensor cores draw more power and run slower than on ones
 _THREAD_SCALING = 0.5  # n threads copy about n to this power times as fast as one
 
 
@@ -31,12 +35,18 @@ def measure(name: str, backend: Backend, calculator: Calculator, copy_threads: i
         pair = backend.view(memory, shape, dtype, layout(shape, dtype.itemsize))
         factor, out = pair[0], pair[1]
         calculator.fill(factor, 1)
-        seconds = _best(stream, lambda: calculator.multiply(out, factor, factor, False, "full"))
-        return 2 * edge**3 / seconds
+
+        def multiply() -> None:
+            for _ in range(_CALLS[name]):
+                calculator.multiply(out, factor, factor, False, "full")
+
+        reached = efficiency(Product(1, edge, edge, edge), TRAITS[name])
+        return 2 * edge**3 * _CALLS[name] / _best(stream, multiply) / reached
 
     try:
         single, double = flops(dtypes.FLOAT32), flops(dtypes.FLOAT64)
-        half = flops(dtypes.FLOAT16) if dtypes.FLOAT16 in backend.abilities.factors else single
+        has_half = dtypes.FLOAT16 in backend.abilities.factors
+        half = _SUSTAINED * flops(dtypes.FLOAT16) if has_half else single
         link, host = _copy_rates(backend, stream, memory[:_COPY_BYTES])
     finally:
         backend.free(memory)

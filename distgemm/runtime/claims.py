@@ -4,12 +4,11 @@ A claimed piece is what scattered data is to Dask: the scheduler counts it, and 
 future is released or its client goes.
 """
 
-import asyncio
 import contextlib
 import math
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,19 +19,22 @@ from distgemm.dtypes import DType
 from distgemm.geometry import shape_of
 from distgemm.locations import Location, Road
 from distgemm.storage.pieces import KeptStore, PiecesStore, piece_key
-from distgemm.storage.shelf import Key
 
 
-async def claim(client: Client, worker: str, sizes: Mapping[Key, int]) -> list[Future[Any]] | None:
-    """None if the worker has left."""
-    futures: list[Future[Any]] = [Future(key, client) for key in sizes]
+async def claim(
+    client: Client, worker: str, futures: list[Future[Any]], sizes: Sequence[int]
+) -> None:
+    """Tell the scheduler of pieces on a worker. If that has left, their futures are lost."""
+    keys = [future.key for future in futures]
     try:
         await client.scheduler.update_data(  # type: ignore[union-attr]
-            who_has={key: [worker] for key in sizes}, nbytes=dict(sizes), client=client.id
+            who_has={key: [worker] for key in keys},
+            nbytes=dict(zip(keys, sizes, strict=True)),
+            client=client.id,
         )
-    except KeyError:
-        return None
-    return futures
+    except (KeyError, OSError):
+        for key in keys:
+            client._handle_lost_data(key)
 
 
 class Holding:
@@ -86,18 +88,22 @@ class Claims:
         self._makers: dict[int, str] = {}  # of those that are claimed, by number
         self._futures: dict[str, list[Future[Any]]] = {}
 
-    async def add(self, client: Client, makers: Mapping[int, str]) -> set[str]:
-        """Claim those that are new. Returns the workers that have left with theirs."""
-        sizes: dict[str, dict[Key, int]] = {}
+    def add(self, client: Client, makers: Mapping[int, str]) -> list[Coroutine[Any, Any, None]]:
+        """Returns the claims of those that are new, which nothing has to wait for."""
+        numbers: dict[str, list[int]] = {}
         for number, worker in makers.items():
             if self._makers.get(number) != worker:
-                size = math.prod(shape_of(self.sink.chunks.box(number))) * self._dtype.itemsize
-                sizes.setdefault(worker, {})[piece_key(self.sink.name, number, worker)] = size
-        outcomes = await asyncio.gather(*(claim(client, *pair) for pair in sizes.items()))
+                numbers.setdefault(worker, []).append(number)
         self._makers.update(makers)
-        for worker, futures in zip(sizes, outcomes, strict=True):
-            self._futures.setdefault(worker, []).extend(futures or ())
-        return {worker for worker, futures in zip(sizes, outcomes, strict=True) if futures is None}
+        claims, chunks = [], self.sink.chunks
+        for worker, own in numbers.items():
+            futures: list[Future[Any]] = [
+                Future(piece_key(self.sink.name, number, worker), client) for number in own
+            ]
+            self._futures.setdefault(worker, []).extend(futures)
+            sizes = [math.prod(shape_of(chunks.box(n))) * self._dtype.itemsize for n in own]
+            claims.append(claim(client, worker, futures, sizes))
+        return claims
 
     def store(self) -> PiecesStore:
         workers = tuple(dict.fromkeys(self._makers.values()))

@@ -130,9 +130,12 @@ class Courier:
                 form = {"shape": values.shape, "dtype": values.dtype.name}
                 data = to_serialize(wire.as_bytes(values))
                 await self._call(worker, "store", key=key, data=data, **form)
-            futures = await claim(self._crew.client, worker, {key: values.nbytes})
-            self._cells[loan, number] = (worker, futures or [])
-            return worker, values.nbytes
+                size = values.nbytes
+                del values, data
+            futures: list[Future[Any]] = [Future(key, self._crew.client)]
+            await claim(self._crew.client, worker, futures, [size])
+            self._cells[loan, number] = (worker, futures)
+            return worker, size
 
     async def _read(self, loan: int, region: Region) -> HostArray:
         def read() -> HostArray:

@@ -194,6 +194,15 @@ class Crew:
                 "check that it runs, and start a new engine"
             ) from None
 
+    def start(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """The same without waiting. Closing the engine gives it a moment to finish."""
+
+        def begin() -> None:
+            self.waiters.add(waiter := asyncio.ensure_future(coroutine))
+            waiter.add_done_callback(self.waiters.discard)
+
+        self.client.loop.add_callback(begin)  # type: ignore[union-attr]
+
     def _memory_bytes(self, profile: Profile, sharers: int) -> float:
         """The working memory of a worker that shares its device with others, `sharers` in all."""
         free = _FREE_MEMORY_SHARE * profile.device.free_bytes / sharers

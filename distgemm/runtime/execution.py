@@ -1,6 +1,5 @@
 """What a job does: offer its operands, run its rounds, and put its result in place."""
 
-import asyncio
 import contextlib
 import itertools
 import queue
@@ -148,24 +147,24 @@ class Execution:
             Driver(self._crew, self._job, tasks, self._news, self._emit).run(preferred)
             if not claimed:
                 return
-            gone = self._crew.call(self._claim(tasks, dict(claimed)))
+            gone = set(tasks.done.values()) - set(self._crew.members())
             if not gone:
-                return
-            self._crew.members(fresh=True)
+                return self._claim(tasks, dict(claimed))
             self._undo(tasks, gone)
         raise JobFailed(
             f"workers left with their results {MOST_LOSSES + 1} times; if they run out of memory, "
             "write the result to a file instead of keeping it"
         )
 
-    async def _claim(self, tasks: Round, claimed: dict[Batch, Any]) -> set[str]:
+    def _claim(self, tasks: Round, claimed: dict[Batch, Any]) -> None:
         makers: dict[Batch, dict[int, str]] = {batch: {} for batch in claimed}
         for task, worker in tasks.done.items():
             batch, numbers = tasks.locate(task)
             chunks = claimed[batch].sink.chunks
             makers[batch].update((chunks.number(box), worker) for box in batch.order.boxes(numbers))
-        adding = (claimed[batch].add(self._crew.client, made) for batch, made in makers.items())
-        return set().union(*await asyncio.gather(*adding))
+        for batch, made in makers.items():
+            for claim in claimed[batch].add(self._crew.client, made):
+                self._crew.start(claim)
 
     def _undo(self, tasks: Round, gone: set[str]) -> None:
         for task, worker in list(tasks.done.items()):

@@ -160,7 +160,14 @@ class Pipeline:
             self._release()
             self._memory = self._shelf.allocating(lambda: stages.backend.allocate(needed))
         workspace = Workspace(assignment, self._memory, stages.backend, stages.calculator)
-        stages.compute.submit(stages.calculator.set_workspace, workspace.library).result()
+
+        def adopt() -> None:
+            try:
+                stages.calculator.set_workspace(workspace.library)
+            except BaseException as error:
+                workspace.fail(error)
+
+        stages.compute.submit(adopt)  # which every step follows
         return workspace
 
     def _release(self) -> None:

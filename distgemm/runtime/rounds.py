@@ -128,7 +128,7 @@ class Round:
         wishes = [
             (size, -number, worker)
             for number, (_, batch, share) in enumerate(shares)
-            for worker, size in batch.held_bytes(share).items()
+            for worker, size in (batch.held_bytes(share) if workers[1:] else {}).items()
             if worker in workers
         ]
         local_bytes = 0

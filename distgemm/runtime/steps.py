@@ -23,6 +23,7 @@ from distgemm.storage.base import Access, Store
 from distgemm.units import MiB
 
 _MOST_STEPS_AHEAD = 96
+_MOST_PINNING_STEPS = 4  # that keep their tile or read a panel in place, which Dask cannot spill
 # Enough to occupy every copying thread. Queueing more only keeps them from the GIL.
 _MOST_BYTES_AHEAD = 384 * MiB
 # The link serves copies in the order in which it gets them, and staged ones come late. Only this
@@ -64,7 +65,7 @@ class Task:
         self._waiting: deque[tuple[int, Future[Launched]]] = deque(maxlen=_MOST_STEPS_AHEAD)
         self._opening: list[Transfer] = []  # the first step's uploads, until they are joined
         self._uploaded_bytes = self._downloaded_bytes = 0
-        self._keeps = False
+        self._pinning: deque[Future[Launched]] = deque()
         self.kernel_seconds = 0.0
 
     @property
@@ -93,6 +94,9 @@ class Task:
         for panels in self._workspace.panels:
             for panel in list(panels.values()):
                 panel.upload.settle()
+        for step in self._steps:
+            if step.exception() is None:
+                step.result().download.settle()
         for slot in list(self._workspace.outputs):
             slot.download.settle()
         with contextlib.suppress(Exception):  # a broken device repeats the first error
@@ -103,12 +107,9 @@ class Task:
         outputs.rotate()
         region = op.region(op.output, box, range(0))
         slot = outputs[0]
-        if self._keeps and slot.last_use is not None:
-            slot.last_use.result()  # Dask cannot spill a tile yet, so only a few are begun
         strides = op.output.strides(shape_of(region), self._assignment.sink.transposed)
         room = self._sink.room(region, op.output.dtype, strides)
-        self._keeps = room is not None
-        if self._keeps:
+        if room is not None:
             return _Tile(region, room, slot, kept=True)
         array = self._view(slot.buffer, op.output, self._assignment.sink, region)
         self._downloaded_bytes += array.nbytes
@@ -122,7 +123,6 @@ class Task:
         ]
         step = self._stages.compute.submit(self._launch, tile, work, panels)
         self._steps.append(step)
-        tile.slot.last_use = step
         for panel in filter(None, panels):
             panel.last_use = step
         if self._uploaded_bytes > before:
@@ -131,6 +131,12 @@ class Task:
                 self._waiting.popleft()[1].result()
         if len(self._steps) > _MOST_STEPS_AHEAD:
             self._retire()
+        if (tile.kept and work.last) or any(panel.in_place for panel in filter(None, panels)):
+            self._pinning.append(step)
+        if len(self._pinning) > _MOST_PINNING_STEPS:
+            launched = self._pinning.popleft().result()
+            launched.end.wait()
+            launched.download.wait()
 
     def _retire(self) -> None:
         step = self._steps[0].result()
@@ -150,8 +156,6 @@ class Task:
         array = self._view(old.buffer, self._op.inputs[number], store, box)
         uploads, source = self._stages.uploads, self._sources[number]
         found = self._in_place(number, box, array)
-        if found is not None and free is not None:
-            free.wait()  # or pieces that Dask would spill could pile up under queued steps
         if found is None:
             upload = uploads.start(source, box, array, free, self._workspace.stop)
             panel = Panel(old.buffer, old.spare, array, upload)
@@ -197,11 +201,8 @@ class Task:
                 return Launched(start, end, Transfer())
             downloads, sink = self._stages.downloads, self._sink
             if tile.kept:
-                tile.slot.download = downloads.hand_over(sink, tile.region, end)
-            else:
-                tile.slot.download = downloads.start(
-                    sink, tile.region, tile.array, end, workspace.stop
-                )
+                return Launched(start, end, downloads.hand_over(sink, tile.region, end))
+            tile.slot.download = downloads.start(sink, tile.region, tile.array, end, workspace.stop)
             return Launched(start, end, tile.slot.download)
         except BaseException as error:
             workspace.fail(error)  # before the next step can build on this one

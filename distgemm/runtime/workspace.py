@@ -41,7 +41,6 @@ class Panel:
 class OutputSlot:
     buffer: Array
     download: Transfer = field(default_factory=Transfer)
-    last_use: Future[Launched] | None = None
 
 
 class Workspace:

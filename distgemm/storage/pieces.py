@@ -56,6 +56,7 @@ class _PiecesAccess(Access):
         self._elsewhere: dict[int, str] = {}
         # CuPy reuses the memory of a chunk as soon as Dask spills it, even while it is read.
         self._in_use: dict[int, Array] = {}
+        self._used: set[Key] = set()
 
     def fragments(self, region: Region) -> Iterator[Fragment]:
         for number, outer, inner in self._store.chunks.meetings(region):
@@ -66,6 +67,7 @@ class _PiecesAccess(Access):
 
     def close(self) -> None:
         self._in_use.clear()
+        self._site.shelf.used(self._used)
 
     def _read(self, number: int, region: Region, target: HostArray) -> None:
         store, site = self._store, self._site
@@ -86,6 +88,7 @@ class _PiecesAccess(Access):
         if value is None:
             self._elsewhere[number] = store.holder(number)
             return None
+        self._used.add(key)
         if is_cupy(value):
             self._in_use[number] = value
         return _checked(key, value, store.chunks.box(number), store.dtype)

@@ -7,7 +7,8 @@ connections, and so by its protocol and under its encryption.
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Callable, Coroutine
+import weakref
+from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -37,14 +38,36 @@ class Shelf:
         self.backend = backend
         self.release_idle: Callable[[], None] = lambda: None
         self._worker, self._loop = worker, worker.loop.asyncio_loop
+        self._storing: concurrent.futures.Future[None] | None = None
+        # Those that are not spilled. A turn of the event loop can take longer than a step does.
+        self._at_hand: weakref.WeakValueDictionary[Key, Piece] = weakref.WeakValueDictionary()
 
     def find(self, key: Key, stop: threading.Event) -> Any:
         """The value, back from wherever it was spilled to. None if it is not on this worker."""
-        return self._wait(_look_up(self._worker, key), stop)
+        value = self._at_hand.get(key)
+        if value is None:
+            value = self._wait(_look_up(self._worker, key), stop)
+        if isinstance(value, Piece):
+            self._at_hand[key] = value
+        return value
 
-    def keep(self, key: Key, value: Any, stop: threading.Event) -> None:
+    def used(self, keys: Collection[Key]) -> None:
+        """Dask spills first what it has not been asked for longest."""
+
+        def touch() -> None:
+            for key in keys:
+                if key in self._at_hand and key in self._worker.state.tasks:
+                    self._worker.data.get(key)
+
+        if keys and self._loop.is_running():
+            self._loop.call_soon_threadsafe(touch)
+
+    def keep(self, key: Key, piece: Piece, stop: threading.Event) -> None:
         """The scheduler learns of it only when the client claims it."""
-        self._wait(store(self._worker, key, value), stop)
+        self._at_hand[key] = piece
+        before, self._storing = self._storing, self._start(store(self._worker, key, piece))
+        if before is not None:  # which may be spilling, and so must hold the job back
+            self._finish(before, stop)
 
     def allocating(self, allocate: Callable[[], T]) -> T:
         """On a full device, first give up idle working memory, and then spill piece by piece."""
@@ -120,10 +143,18 @@ class Shelf:
         return list((await self._worker.scheduler.who_has(keys=[key]))[key])
 
     def _wait(self, work: Coroutine[Any, Any, T], stop: threading.Event) -> T:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future = self._start(work)
+        try:
+            return self._finish(future, stop)
+        finally:
+            future.cancel()
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _finish(self, future: concurrent.futures.Future[T], stop: threading.Event) -> T:
         while not concurrent.futures.wait([future], _STOP_SECONDS).done:
             if stop.is_set() or not self._loop.is_running():
-                future.cancel()
                 raise JobCancelled("the job has stopped")
         return future.result()
 
@@ -145,7 +176,7 @@ def as_array(value: Any) -> Array:
         import cupy
 
         cupy.cuda.get_current_stream().synchronize()  # Dask does not wait for a task's kernels
-        return value
+        return value.view(dtypes.as_stored(value.dtype))  # Dask sends bfloat16 as voids
     if isinstance(value, np.ma.MaskedArray) or not isinstance(
         value, np.ndarray | np.generic | int | float | complex
     ):
