@@ -19,7 +19,7 @@ class Rates:
     # These are not measured. They are usual for files in the page cache, and for Dask over TCP.
     read_bytes: float = 10e9
     write_bytes: float = 2e9
-    network_bytes: float = 1.5e9
+    network_bytes: float = 0.7e9
 
     def flops(self, method: Method) -> float:
         if method.precision == "tf32":
@@ -63,7 +63,7 @@ TRAITS = {
         library_bytes=64 * MiB,  # for two handles
     ),
     "cpu": Traits(
-        reference=Rates(200e9, 200e9, 100e9, link_bytes=1e9, staging_bytes=1e9, network_bytes=5e8),
+        reference=Rates(200e9, 200e9, 100e9, link_bytes=1e9, staging_bytes=1e9),
         memory_bytes_per_second=20e9,
         granule=16,
         half_speed_edge=32,

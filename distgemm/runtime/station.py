@@ -27,7 +27,7 @@ from distgemm.runtime.pipeline import Pipeline
 from distgemm.runtime.transfers import LEAST_HOST_BYTES, size_staging
 from distgemm.storage.borrower import Borrower
 from distgemm.storage.mailbox import Mailbox
-from distgemm.storage.shelf import Key, Shelf, serve_piece, store
+from distgemm.storage.shelf import Key, Shelf, serve_piece
 from distgemm.version import VERSION
 
 _IDLE_SECONDS = 10.0  # after which a worker gives its working memory back
@@ -160,7 +160,7 @@ class Stations(dict[str, Station]):
         return await verbs[verb](**arguments)
 
     async def _store(self, key: Key, data: HostArray, shape: Shape, dtype: str) -> None:
-        await store(self.worker, key, data.view(dtype).reshape(shape))
+        self.worker.update_data({key: data.view(dtype).reshape(shape)})
 
 
 def survey(dask_worker: Any) -> Survey:

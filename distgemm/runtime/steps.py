@@ -123,6 +123,8 @@ class Task:
         ]
         step = self._stages.compute.submit(self._launch, tile, work, panels)
         self._steps.append(step)
+        if len(self._steps) == 1 and not self._uploaded_bytes and tile.kept:
+            step.result()  # it can start at once, and should not have to wait for the GIL
         for panel in filter(None, panels):
             panel.last_use = step
         if self._uploaded_bytes > before:

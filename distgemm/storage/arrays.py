@@ -11,7 +11,7 @@ from distgemm.backends.base import Array, Backend
 from distgemm.backends.table import open_backend
 from distgemm.dtypes import DType, HostArray
 from distgemm.errors import BackendUnavailable
-from distgemm.geometry import Box, Shape, index, is_transposed, shape_of
+from distgemm.geometry import Box, Shape, index, is_transposed
 from distgemm.regions import Region, copy_region, resolved
 from distgemm.storage.base import Access
 
@@ -32,7 +32,10 @@ def read_array(array: Array, region: Region, target: HostArray) -> None:
         else:
             across = bits[index(picking.between(0, array.shape[picking.axis]))]
             found = across.take(picking.places, picking.axis)
-        dtypes.copy_elements(target, found.get().reshape(shape_of(region)).view(array.dtype))
+        if target.flags.c_contiguous and target.ndim:
+            found.get(out=target.view(found.dtype))
+        else:
+            dtypes.copy_elements(target, found.get().view(array.dtype))
 
 
 def write_array(array: Array, box: Box, source: HostArray) -> None:

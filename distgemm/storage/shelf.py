@@ -65,7 +65,16 @@ class Shelf:
     def keep(self, key: Key, piece: Piece, stop: threading.Event) -> None:
         """The scheduler learns of it only when the client claims it."""
         self._at_hand[key] = piece
-        before, self._storing = self._storing, self._start(store(self._worker, key, piece))
+        stored: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+        def add() -> None:
+            try:
+                self._worker.update_data({key: piece})
+            finally:
+                stored.set_result(None)
+
+        self._loop.call_soon_threadsafe(add)  # ahead of all that can come to ask for it
+        before, self._storing = self._storing, stored
         if before is not None:  # which may be spilling, and so must hold the job back
             self._finish(before, stop)
 
@@ -143,14 +152,11 @@ class Shelf:
         return list((await self._worker.scheduler.who_has(keys=[key]))[key])
 
     def _wait(self, work: Coroutine[Any, Any, T], stop: threading.Event) -> T:
-        future = self._start(work)
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return self._finish(future, stop)
         finally:
             future.cancel()
-
-    def _start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def _finish(self, future: concurrent.futures.Future[T], stop: threading.Event) -> T:
         while not concurrent.futures.wait([future], _STOP_SECONDS).done:
@@ -192,10 +198,6 @@ def check_chunk(key: Key, shape: Shape, dtype: Any, declared: Shape, wanted: DTy
             f"the chunk {key} is {shape} {dtype}, but its array declares {declared} "
             f"{wanted}; correct the chunks and dtype of that array"
         )
-
-
-async def store(worker: Any, key: Key, value: Any) -> None:
-    worker.update_data({key: value})
 
 
 async def serve_piece(worker: Any, key: Key, region: list[Any]) -> dict[str, Any]:
