@@ -31,7 +31,7 @@ from distgemm.runtime.execution import Execution, Kept
 from distgemm.runtime.job import Job, Work
 from distgemm.runtime.lifetime import Lifetime
 from distgemm.runtime.transfers import LEAST_HOST_BYTES
-from distgemm.storage.allocation import shared_array
+from distgemm.storage.allocation import check_fits, shared_array
 from distgemm.storage.operands import Operand
 from distgemm.storage.outputs import Output
 from distgemm.units import GiB, MiB, format_bytes, parse_bytes, parse_count
@@ -164,7 +164,10 @@ class Engine(Operations):
         plan = planned()
         coming = request.op.output.nbytes // plan.workers if request.keeps else 0
         # With less than this, it is better that Dask spills.
-        room = max(self._crew.room_bytes() - coming, hardware.memory_bytes // _LEAST_MEMORY_SHARE)
+        room = max(
+            min(self._room_bytes(), default=0) - coming,
+            hardware.memory_bytes // _LEAST_MEMORY_SHARE,
+        )
         if plan.workspace_bytes > room:
             with contextlib.suppress(DoesNotFit):
                 return planned(memory_bytes=1 << room.bit_length() - 1)
@@ -183,7 +186,7 @@ class Engine(Operations):
         self._check(request.residents)
         inputs, op = request.inputs(), request.op
         if request.is_lazy:
-            from distgemm.lazy import lazy_result  # dask.array is slow to load
+            from distgemm.lazy.graph import lazy_result  # dask.array is slow to load
 
             plan = plan or self._plan(request, Location())
             result = lazy_result(self, plan, inputs)
@@ -198,8 +201,14 @@ class Engine(Operations):
         return Job(self._crew, Work(op.name, plan.tasks, inputs, do, plan), request.name, listeners)
 
     def _kept(self, size: int, sparse: Any = None) -> Kept:
-        self._crew.check_room(size)
+        if self._crew.dedicated:  # an embedded cluster spills to this host's memory, and no further
+            on_host = max(0, size - sum(self._room_bytes())) if self.backend == "cuda" else size
+            advice = "free other Residents, or give a path as out"
+            check_fits("what is to be kept", Spec(on_host, np.uint8), advice)
         return Kept(partial(Resident, self, sparse=sparse))
+
+    def _room_bytes(self) -> Iterable[int]:
+        return self._crew.budget.room_bytes(self._crew.members()).values()
 
     def _remember(self, report: Report) -> None:
         self.last_report = report

@@ -27,7 +27,7 @@ class _Functions(Operations):
         if request.keeps or request.tasks > 1 or not inline.is_small(request.op):
             return _default_engine()._run(request)
         if output is None:
-            from distgemm.lazy import lazy_result
+            from distgemm.lazy.graph import lazy_result
 
             return lazy_result(None, plan_for(request.op, request.pattern, inline.HARDWARE), inputs)
         with contextlib.ExitStack() as opened:

@@ -44,6 +44,9 @@ class DaskOperand(Operand):
         self._name, self.array, self.chunks = name, array, Chunks.of_lengths(array.chunks)
         self.spec = Spec(self.chunks.shape, dtypes.supported(name, array.dtype))
 
+    def frozen(self) -> Operand:
+        return self
+
     def open(self, writable: bool = False) -> Access:
         """Each chunk is computed when it is read, as its `compute` would."""
         owner = next((future.client for future in futures_of(self.array)), None)

@@ -19,7 +19,7 @@ from distgemm.storage.operands import ArrayOperand, FileOperand, Operand, as_pat
 from distgemm.storage.outputs import Output
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-_ZARR = re.compile(r"\.zarr(/|\Z)", re.IGNORECASE)
+_ZARR = re.compile(r"\.zarr/*\Z", re.IGNORECASE)
 _HDF5 = re.compile(r"\.(h5|hdf5)\Z", re.IGNORECASE)
 # These name other formats, so .npy data under them would mislead whoever opens the file.
 _READ_ONLY = re.compile(r"\.(npz|(h5|hdf5|safetensors)(:.*)?)\Z", re.IGNORECASE)
@@ -59,7 +59,7 @@ def resolve_output(
     if path is not None and _URL.match(path):
         _check_zarr_url("out", path)
         return ZarrUrl(path, spec, zarr_format, inputs)
-    if path is not None and _ZARR.search(path) and not path.lower().endswith(".npy"):
+    if path is not None and (_ZARR.search(path) or _is_in_zarr(path)):
         return ZarrDirectory(out, path, spec, zarr_format)
     if zarr_format is not None:
         raise InvalidInput("zarr_format needs a new Zarr array; give a URL or a .zarr path as out")
@@ -138,7 +138,17 @@ def _at_path(name: str, path: str) -> Operand:
 
 def _is_zarr(path: str) -> bool:
     if not os.path.exists(path):  # perhaps a name that its group lacks
-        path = os.path.dirname(path)
-    marks = (*zarr_arrays.METADATA.values(), ".zgroup")
-    found = any(os.path.isfile(os.path.join(path, mark)) for mark in marks)
-    return os.path.isdir(path) and (found or path.lower().rstrip("/").endswith(".zarr"))
+        return _is_in_zarr(path)
+    return os.path.isdir(path) and (_has_metadata(path) or bool(_ZARR.search(path)))
+
+
+def _is_in_zarr(path: str) -> bool:
+    """Whether it names a Zarr array, or a place for one in a group."""
+    parent = os.path.dirname(path.rstrip("/"))
+    is_file = os.path.isfile(path) or path.lower().endswith(".npy")
+    return not is_file and (_has_metadata(path) or (bool(parent) and _has_metadata(parent)))
+
+
+def _has_metadata(directory: str) -> bool:
+    names = (*zarr_arrays.METADATA.values(), ".zgroup")
+    return any(os.path.isfile(os.path.join(directory, name)) for name in names)

@@ -15,7 +15,7 @@ class Rates:
     single_flops: float
     double_flops: float
     link_bytes: float  # between page-locked memory and the device, one way
-    staging_bytes: float  # from ordinary memory to page-locked memory
+    staging_bytes: float  # between ordinary and page-locked memory, both ways together
     # These are not measured. They are usual for files in the page cache, and for Dask over TCP.
     read_bytes: float = 10e9
     write_bytes: float = 2e9

@@ -11,7 +11,7 @@ from distgemm.geometry import Shape, round_up, shape_of
 from distgemm.locations import IN_MEMORY, Locations, Road
 from distgemm.ops.base import Op
 from distgemm.ops.spmm import Spmm
-from distgemm.planning.cost import estimate, traffic_lower_bound_bytes
+from distgemm.planning.cost import DISPATCH_SECONDS, Cost, estimate, traffic_lower_bound_bytes
 from distgemm.planning.cuts import Cuts
 from distgemm.planning.hardware import Hardware
 from distgemm.planning.roads import Roads
@@ -194,8 +194,21 @@ def plan_from(
     roads = Roads(locations, hardware.traits, hardware.rates, workers)
     cost = estimate(cuts, cuts.grid.op.method(hardware.abilities), roads)
     tasks = count_tasks(cost.seconds, cuts.grid.tiles, workers, least_tasks)
-    figures = (cost.traffic_bytes, cost.seconds, cost.bottleneck)
-    return Plan(cuts, hardware, workers, tasks, *figures, None, locations, None)
+    return Plan(
+        cuts, hardware, workers, tasks, *forecast(cuts.grid.op, cost, roads), None, locations, None
+    )
+
+
+def forecast(op: Op, cost: Cost, roads: Roads) -> tuple[int, float, str]:
+    """Traffic, time and bottleneck."""
+    staging = roads.staging_seconds(op, cost.traffic_bytes) + DISPATCH_SECONDS
+    if cost.traffic_bytes and staging > cost.seconds:
+        return (
+            cost.traffic_bytes,
+            staging,
+            "download" if cost.bottleneck == "download" else "upload",
+        )
+    return cost.traffic_bytes, cost.seconds, cost.bottleneck
 
 
 def worth_waking(op: Op, hardware: Hardware, least_tasks: int, locations: Locations) -> int:

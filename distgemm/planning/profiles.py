@@ -24,11 +24,11 @@ def _profile(backend: str, device: str, memory_bytes: int, rates: Rates) -> Hard
 
 # Working memory is three quarters of a GPU's. The H100's rates are measured. The H200 has the same
 # multiprocessors and link. The A100's are nine tenths of its data sheet's, with PCIe 4.
-_HOPPER = Rates(700e12, 51e12, 61e12, link_bytes=50e9, staging_bytes=20e9)
+_HOPPER = Rates(700e12, 51e12, 61e12, link_bytes=50e9, staging_bytes=26e9)
 PROFILES = {
     "h100": _profile("cuda", "H100 80GB", 59 * GiB, _HOPPER),
     "h200": _profile("cuda", "H200 141GB", 104 * GiB, _HOPPER),
-    "a100": _profile("cuda", "A100 80GB", 59 * GiB, Rates(280e12, 17.5e12, 17.5e12, 25e9, 20e9)),
+    "a100": _profile("cuda", "A100 80GB", 59 * GiB, Rates(280e12, 17.5e12, 17.5e12, 25e9, 26e9)),
     "cpu": _profile("cpu", "4 cores", 4 * GiB, Rates(200e9, 200e9, 100e9, 10e9, 10e9)),
 }
 

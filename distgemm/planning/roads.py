@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from distgemm.locations import Locations, Road
-from distgemm.ops.base import Port
+from distgemm.ops.base import Op, Port
 from distgemm.planning.cuts import Grid
 from distgemm.planning.hardware import Rates, Traits
 
@@ -43,6 +43,14 @@ class Roads:
         if road is Road.STAGED:
             return 1 / staged
         return 1 / min(staged, rates.write_bytes if writing else rates.read_bytes)
+
+    def staging_seconds(self, op: Op, traffic_bytes: int) -> float:
+        """Uploads and downloads pass through the host's memory on the same cores."""
+        ports = (*op.inputs, op.output)
+        roads = [(self.locations[port.name].road, port.nbytes) for port in ports]
+        moving = sum(size for road, size in roads if road is not Road.RESIDENT)
+        staged = sum(size for road, size in roads if road in (Road.STAGED, Road.FILE))
+        return traffic_bytes * staged / max(1, moving) / self.workers / self.rates.staging_bytes
 
     def pass_seconds(self, grid: Grid, port: Port, passes: float = 1) -> float:
         """One pass over an operand, where each contiguous run costs something too."""

@@ -20,7 +20,8 @@ from distgemm.planning import search, slots, tiles
 from distgemm.planning.cuts import Cuts, Order
 from distgemm.planning.hardware import Hardware
 from distgemm.planning.ladder import Point, Score, climb, pieces, rung_of
-from distgemm.planning.plan import Plan, Shares, count_tasks, worth_waking
+from distgemm.planning.plan import Plan, Shares, count_tasks, forecast, worth_waking
+from distgemm.planning.roads import Roads
 from distgemm.planning.sparse_cost import Candidate
 from distgemm.planning.strips import Analysis, StripGrid, Strips, Tiles, most_tiles
 
@@ -84,7 +85,9 @@ def plan_from(
         tasks=(0, *itertools.accumulate(map(len, starts))),
         balance=best.balance,
     )
-    figures = (cost.traffic_bytes, cost.seconds, cost.bottleneck)
+    figures = forecast(
+        best.grid.op, cost, Roads(locations, hardware.traits, hardware.rates, len(runs))
+    )
     return Plan(best.cuts, hardware, len(runs), shares.tasks[-1], *figures, shares, locations, None)
 
 

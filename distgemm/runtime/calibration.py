@@ -21,7 +21,7 @@ _CALLS = {"cpu": 1, "cuda": 4}  # in a row, so that a GPU does not wait for Pyth
 _COPY_BYTES = 16 * MiB
 _REPEATS = 2
 _SUSTAINED = 0.85  # on real data, tensor cores draw more power and run slower than on ones
-_THREAD_SCALING = 0.5  # n threads copy about n to this power times as fast as one
+_THREAD_SCALING = 0.75  # n threads copy about n to this power times as fast as one
 
 
 def measure(name: str, backend: Backend, calculator: Calculator, copy_threads: int) -> Rates:

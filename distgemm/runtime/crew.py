@@ -9,7 +9,6 @@ import statistics
 import threading
 import time
 import warnings
-import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine
 from dataclasses import dataclass
@@ -17,13 +16,11 @@ from typing import Any, TypeVar
 
 from distributed import Client
 
-from distgemm.dtypes import Spec
 from distgemm.errors import BackendUnavailable
 from distgemm.planning.hardware import Hardware, Rates
 from distgemm.runtime import station
-from distgemm.runtime.claims import Holding
+from distgemm.runtime.budget import Budget
 from distgemm.runtime.station import Profile, Settings, Survey
-from distgemm.storage.allocation import check_fits
 from distgemm.storage.lender import Lender
 from distgemm.units import format_count
 from distgemm.version import VERSION
@@ -34,9 +31,6 @@ _FRESH_SECONDS = 1.0  # how long the list of workers is trusted
 _SCHEDULER_SECONDS = 60.0  # how long a scheduler may take to answer
 _SETTLE_SECONDS = 1.0
 _STOP_SECONDS = 30.0  # how long a worker may take to stop a job
-# By default the workers on a device use this part of it, and the rest is for operands in memory.
-_DEFAULT_MEMORY_SHARE = {"cuda": 0.75, "cpu": 0.25}
-_FREE_MEMORY_SHARE = 0.95  # of what was free at the start, whatever the limit
 
 
 @dataclass(frozen=True)
@@ -53,13 +47,13 @@ class Wishes:
 class Crew:
     def __init__(self, client: Client, wishes: Wishes, dedicated: bool) -> None:
         """Workers that are `dedicated` to this engine may use all the cores of their host."""
-        self.client, self.wishes, self._dedicated = client, wishes, dedicated
+        self.client, self.wishes, self.dedicated = client, wishes, dedicated
         self.backend = wishes.backend
         self.engine = secrets.token_hex(8)
         self.lender = Lender()
         self.waiters: set[asyncio.Task[None]] = set()  # for Dask's futures, on the client's loop
         self.behind_scheduler: dict[str, bool] = {}  # whether a worker is closed to this host
-        self._holdings: weakref.WeakSet[Holding] = weakref.WeakSet()
+        self.budget = Budget(wishes.memory_bytes)
         self._lock = threading.RLock()
         self._surveys: dict[str, Survey | BaseException] = {}
         self._members: dict[str, Profile] = {}
@@ -101,57 +95,17 @@ class Crew:
         """What every member can do, at their median rates."""
         if not self.members():
             self.assemble()
-        profiles = list(self.members().values())
-        sharing = Counter(profile.device.identity for profile in profiles)
-        memory = min(self._memory_bytes(p, sharing[p.device.identity]) for p in profiles)
+        members = self.members()
+        profiles = list(members.values())
         rates = zip(*(vars(profile.rates).values() for profile in profiles), strict=True)
         return Hardware(
             backend=self.backend,
             device=profiles[0].device.name,
             workers=len(profiles),
-            memory_bytes=max(1, int(memory)),
+            memory_bytes=min(self.budget.working_bytes(self.backend, members).values()),
             abilities=functools.reduce(operator.and_, (profile.abilities for profile in profiles)),
             rates=Rates(*map(statistics.median, rates)),
         )
-
-    def memory_bytes(self, profile: Profile) -> int:
-        """The working memory of one member."""
-        with self._lock:
-            sharers = sum(
-                p.device.identity == profile.device.identity for p in self._members.values()
-            )
-        return max(1, int(self._memory_bytes(profile, max(1, sharers))))
-
-    def room_bytes(self) -> int:
-        """What resident pieces leave free on the fullest worker."""
-        members, held = self.members(), self._held_bytes()
-        sharing = Counter(profile.device.identity for profile in members.values())
-        return min(
-            (
-                int(_FREE_MEMORY_SHARE * p.device.free_bytes / sharing[p.device.identity]) - held[a]
-                for a, p in members.items()
-            ),
-            default=0,
-        )
-
-    def check_room(self, size: int) -> None:
-        """An embedded cluster spills to this host's memory, and no further."""
-        if self._dedicated:
-            on_gpus = self.room_bytes() * len(self._members) * (self.backend == "cuda")
-            advice = "free other Residents, or give a path as out"
-            check_fits("what is to be kept", Spec(max(0, size - max(0, on_gpus)), "u1"), advice)
-
-    def hold(self, holding: Holding) -> Holding:
-        with self._lock:
-            self._holdings.add(holding)
-        return holding
-
-    def ranked(self, turn: int, by_room: bool) -> list[str]:
-        """The members from the one whose `turn` it is, or from the one that holds least."""
-        members = list(self.members())
-        start = turn % max(1, len(members))
-        members = members[start:] + members[:start]
-        return sorted(members, key=self._held_bytes().__getitem__) if by_room else members
 
     def dismiss(self, worker: str, reason: BaseException) -> None:
         """Stop using a worker, although Dask still lists it."""
@@ -170,12 +124,10 @@ class Crew:
             if self.waiters:
                 await asyncio.wait(self.waiters, timeout=_SETTLE_SECONDS)
 
-        with self._lock:
-            for holding in self._holdings:
-                holding.free()
+        self.budget.free_all()
         with contextlib.suppress(BackendUnavailable):
             self.call(settle())
-        if not self._dedicated:
+        if not self.dedicated:
             with contextlib.suppress(BackendUnavailable):
                 self._run(station.close_station, self._members, _STOP_SECONDS, self.engine)
         self.lender.close()
@@ -202,20 +154,6 @@ class Crew:
             waiter.add_done_callback(self.waiters.discard)
 
         self.client.loop.add_callback(begin)  # type: ignore[union-attr]
-
-    def _memory_bytes(self, profile: Profile, sharers: int) -> float:
-        """The working memory of a worker that shares its device with others, `sharers` in all."""
-        free = _FREE_MEMORY_SHARE * profile.device.free_bytes / sharers
-        if self.wishes.memory_bytes is not None:
-            return min(free, self.wishes.memory_bytes)
-        default = _DEFAULT_MEMORY_SHARE[self.backend] * profile.device.total_bytes / sharers
-        if self.backend == "cpu" and profile.dask_limit_bytes:
-            default = min(default, _DEFAULT_MEMORY_SHARE["cpu"] * profile.dask_limit_bytes)
-        return min(free, default)
-
-    def _held_bytes(self) -> Counter[str]:
-        with self._lock:
-            return sum((holding.bytes_by_worker for holding in self._holdings), Counter())
 
     def _threads(self) -> dict[str, int]:
         async def ask() -> dict[str, int]:
@@ -254,13 +192,13 @@ class Crew:
         if not new:
             return
         neighbours = Counter(surveys[address].host for address in fit)
-        if self._dedicated:  # some may be restarting
+        if self.dedicated:  # some may be restarting
             neighbours = Counter(dict.fromkeys(neighbours, self.wishes.workers or 1))
         settings = {}
         for address in new:
             found = surveys[address]
             cores = max(1, found.cores // neighbours[found.host])
-            if self.backend == "cpu" and not self._dedicated:
+            if self.backend == "cpu" and not self.dedicated:
                 cores = min(cores, threads[address])
             settings[address] = Settings(
                 self.engine,

@@ -46,6 +46,7 @@ class Driver:
         self._crew, self._job, self._round, self._news, self._emit = crew, job, tasks, news, emit
         self._courier = Courier(crew, tasks.job, lambda error: news.put((-1, error)))
         self._payloads: dict[str, dict[Batch, bytes]] = {}
+        self._memory: dict[str, int] = {}
         self._queues: dict[str, deque[int]] = {}
         self._unplaced: deque[int] = deque()
         self._backlog = 0.0
@@ -106,7 +107,7 @@ class Driver:
     def _start(self, preferred: Sequence[str]) -> None:
         members = self._crew.members()
         ordered = dict.fromkeys((*(worker for worker in preferred if worker in members), *members))
-        able = [worker for worker in ordered if self._suits(worker, members[worker])]
+        able = [worker for worker in ordered if self._suits(worker, members)]
         if members and not able:
             raise BackendUnavailable("no worker can run this plan any more; plan the job again")
         if not able:
@@ -118,9 +119,11 @@ class Driver:
             self._queues[worker].extend(tasks)
         self._follow(members)
 
-    def _suits(self, worker: str, profile: Profile) -> bool:
+    def _suits(self, worker: str, members: dict[str, Profile]) -> bool:
         if worker not in self._payloads:
-            able = (profile.abilities, self._crew.memory_bytes(profile))
+            if worker not in self._memory:
+                self._memory = self._crew.budget.working_bytes(self._crew.backend, members)
+            able = (members[worker].abilities, self._memory[worker])
             found = {batch: batch.payload(*able) for batch in self._round.batches}
             self._payloads[worker] = {batch: found[batch] or b"" for batch in found}
         return all(self._payloads[worker].values())
@@ -136,7 +139,7 @@ class Driver:
             self._lose(worker)
         for worker, profile in members.items():
             wanted = self._unplaced or len(self._round.tasks) > len(self._queues)
-            if worker not in self._queues and wanted and self._suits(worker, profile):
+            if worker not in self._queues and wanted and self._suits(worker, members):
                 self._take_on(worker, profile)
 
     def _lose(self, worker: str) -> None:

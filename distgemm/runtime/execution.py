@@ -109,7 +109,7 @@ class Execution:
                 claims = self._claims("resident", tiling, dtype)
                 run(stores, claims)
                 reading.close()
-                return output.handle(self._crew.hold(claims.holding()))
+                return output.handle(self._crew.budget.add(claims.holding()))
             run(stores, writing.enter_context(output.open(desk, tiling)))
         return output.result
 
@@ -143,7 +143,7 @@ class Execution:
         ]
         for _ in range(MOST_LOSSES + 1):
             self._check()
-            preferred = self._crew.ranked(self._turn, by_room=bool(claimed))
+            preferred = self._ranked(by_room=bool(claimed))
             Driver(self._crew, self._job, tasks, self._news, self._emit).run(preferred)
             if not claimed:
                 return
@@ -165,6 +165,15 @@ class Execution:
         for batch, made in makers.items():
             for claim in claimed[batch].add(self._crew.client, made):
                 self._crew.start(claim)
+
+    def _ranked(self, by_room: bool) -> list[str]:
+        """The workers from the one whose turn it is, or from the one that holds least."""
+        members = list(self._crew.members())
+        start = self._turn % max(1, len(members))
+        members = members[start:] + members[:start]
+        if by_room:
+            members.sort(key=self._crew.budget.held_bytes().__getitem__)
+        return members
 
     def _undo(self, tasks: Round, gone: set[str]) -> None:
         for task, worker in list(tasks.done.items()):

@@ -16,6 +16,7 @@ from distgemm.errors import InvalidInput
 from distgemm.geometry import is_transposed, span_bytes
 from distgemm.locations import Location, Road
 from distgemm.storage import memmaps
+from distgemm.storage.allocation import check_fits
 from distgemm.storage.arrays import ArrayAccess
 from distgemm.storage.base import Access, Store
 from distgemm.storage.files import FileStore
@@ -67,6 +68,13 @@ class Operand(ABC):
     def tiled(self, tiling: Chunks) -> "Operand":
         """Itself, as a result that workers write in these boxes."""
         return self
+
+    def frozen(self) -> "Operand":
+        """For a result that is computed later. What is in memory is copied, as Dask does."""
+        if self.location.road in (Road.FILE, Road.RESIDENT):
+            return self
+        check_fits("a copy of an operand for a lazy result", self.spec, "make it a Dask array")
+        return ArrayOperand("a", np.array(self.load()))
 
     def reserved(self) -> contextlib.AbstractContextManager[object]:
         """It is not freed before the block ends."""

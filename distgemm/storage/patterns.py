@@ -30,6 +30,9 @@ class PatternOperand(Operand):
     def open(self, writable: bool = False) -> Access:
         return _PatternAccess((array.open() for array in self._arrays), self._dtypes)
 
+    def frozen(self) -> Operand:
+        return self  # no caller can change a pattern
+
     def portable(self) -> Store:
         return PatternStore(tuple(array.portable() for array in self._arrays), self._dtypes)
 

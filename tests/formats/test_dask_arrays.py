@@ -59,6 +59,14 @@ def test_the_result_is_valid_after_its_engine_has_closed(engine, rng):
         assert_product(product.compute(scheduler=scheduler), *[a.astype("f2")] * 2)
 
 
+def test_a_finished_plan_takes_them_and_later_changes_do_not_count(engine, rng):
+    a, b = random(rng, (64, 64)), np.eye(64, dtype="f4")
+    result = engine.plan("matmul", a, b, tasks=4)(da.from_array(a, 30), b)
+    b[...] = 0
+    for scheduler in ("threads", engine.client):
+        assert np.array_equal(result.compute(scheduler=scheduler), a)
+
+
 def test_chunks_on_the_cluster_are_used_there(engine, rng, monkeypatch):
     a, before = random(rng, (200, 200)), set(held(engine.client))
     persisted = engine.client.persist(da.from_array(a, ((0, 150, 50), (120, 0, 80))))

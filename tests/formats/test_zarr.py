@@ -132,6 +132,11 @@ def test_nothing_but_an_array_is_replaced(api, tmp_path):
     assert np.array_equal(array[...], np.eye(2))
 
 
+def test_a_directory_that_only_has_such_a_name_gets_npy_files(tmp_path):
+    (tmp_path / "runs.zarr").mkdir()
+    assert np.load(dg.matmul([[2]], [[3]], out=tmp_path / "runs.zarr/first")) == 6
+
+
 def test_a_failed_job_spares_the_earlier_array(limited, tmp_path):
     engine, out = limited(memory_limit="256KiB"), tmp_path / "c.zarr"
     stored(out, np.arange(3), (2,))

@@ -226,11 +226,11 @@ def test_a_slow_worker_does_less_and_one_that_joins_with_less_memory_helps(netwo
         client.run(slow_down, 2, workers=[slow])
         client.run(slow_down, 0.3, workers=[fast])
         planned = engine.last_report.peak_bytes
-        allowed = engine._crew.memory_bytes
-        # As on a smaller GPU.
-        engine._crew.memory_bytes = lambda profile: (
-            planned // 2 if profile is engine._crew.members().get(newcomer()) else allowed(profile)
-        )
+        allowed = engine._crew.budget.working_bytes
+        engine._crew.budget.working_bytes = lambda *arguments: {  # as on a smaller GPU
+            worker: size if worker in (slow, fast) else planned // 2
+            for worker, size in allowed(*arguments).items()
+        }
         job = engine._job(dg.request.make_request("matmul", (a, a), {"tasks": 200}))
         job._execution._emit = lambda event, emit=job._emit: done.append(event) or emit(event)
         host = network.worker()
