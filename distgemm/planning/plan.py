@@ -19,6 +19,7 @@ from distgemm.planning.search import best_cuts
 from distgemm.units import format_bytes, format_count, format_seconds, format_shape
 
 MOST_TASKS = 1_000_000
+_CLIENT_SECONDS = 3e-3  # to check a call, offer its operands and wind it up
 _LEAST_WORKER_SECONDS = 0.01  # a worker is not worth waking for less
 # A worker's share becomes this many tasks, as far as that keeps their length within the bounds.
 _TASKS_PER_WORKER = 50
@@ -201,14 +202,14 @@ def plan_from(
 
 def forecast(op: Op, cost: Cost, roads: Roads) -> tuple[int, float, str]:
     """Traffic, time and bottleneck."""
+    if not op.output.nbytes:
+        return 0, 0.0, cost.bottleneck
     staging = roads.staging_seconds(op, cost.traffic_bytes) + DISPATCH_SECONDS
-    if cost.traffic_bytes and staging > cost.seconds:
-        return (
-            cost.traffic_bytes,
-            staging,
-            "download" if cost.bottleneck == "download" else "upload",
-        )
-    return cost.traffic_bytes, cost.seconds, cost.bottleneck
+    bottleneck = cost.bottleneck
+    if staging > cost.seconds and bottleneck != "download":
+        bottleneck = "upload"
+    seconds = max(staging, cost.seconds) + _CLIENT_SECONDS
+    return cost.traffic_bytes, seconds, bottleneck
 
 
 def worth_waking(op: Op, hardware: Hardware, least_tasks: int, locations: Locations) -> int:

@@ -21,7 +21,7 @@ _CALLS = {"cpu": 1, "cuda": 4}  # in a row, so that a GPU does not wait for Pyth
 _COPY_BYTES = 16 * MiB
 _REPEATS = 2
 _SUSTAINED = 0.85  # on real data, tensor cores draw more power and run slower than on ones
-_THREAD_SCALING = 0.75  # n threads copy about n to this power times as fast as one
+_HOST_BYTES_PER_SECOND = 40e9  # which ever more copying threads approach, on the hosts measured
 
 
 def measure(name: str, backend: Backend, calculator: Calculator, copy_threads: int) -> Rates:
@@ -50,7 +50,8 @@ def measure(name: str, backend: Backend, calculator: Calculator, copy_threads: i
         link, host = _copy_rates(backend, stream, memory[:_COPY_BYTES])
     finally:
         backend.free(memory)
-    return Rates(half, single, double, link, host * copy_threads**_THREAD_SCALING)
+    staging = 1 / (1 / (host * copy_threads) + 1 / _HOST_BYTES_PER_SECOND)
+    return Rates(half, single, double, link, staging)
 
 
 def _copy_rates(backend: Backend, stream: Stream, device: Array) -> tuple[float, float]:
