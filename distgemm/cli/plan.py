@@ -111,14 +111,14 @@ def plan(
 
 
 def _operand(text: str, dtype: str) -> Any:
-    from distgemm.dtypes import Spec
+    from distgemm.dtypes import Spec, supported
 
     shape = _SHAPE.fullmatch(text)
     if shape is None or os.path.exists(text):
         if not os.path.exists(text) and re.fullmatch(r"[-\d.,*xX]+", text):
             raise InvalidInput(f"{text} is neither a file nor a shape such as 4096x4096")
         return text
-    return Spec(map(int, re.split("[xX,]", shape[1])), shape[2] or dtype)
+    return Spec(map(int, re.split("[xX,]", shape[1])), supported(text, shape[2] or dtype))
 
 
 def _sparse(spec: Any, block_size: int | None, density: float | None) -> Any:

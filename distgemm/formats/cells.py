@@ -28,7 +28,16 @@ def cell_edges(spec: Spec, chunk: Shape) -> Shape:
 class CellReader(Access):
     """Keeps the latest cells that were read in part, since the next panel wants their rest."""
 
-    def __init__(self, source: str, cells: Chunks, decode: Callable[[Box], HostArray]) -> None:
+    def __init__(
+        self,
+        source: str,
+        cells: Chunks,
+        decode: Callable[[Box], HostArray],
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_close = on_close
+        regular = all(isinstance(starts, range) for starts in cells.starts)
+        self.grain = shape_of(cells.box(0)) if regular and cells.count else None
         self._source, self._cells, self._decode = source, cells, decode
         self._cached: OrderedDict[int, tuple[int, Future[HostArray]]] = OrderedDict()
         self._lock = threading.Lock()
@@ -38,6 +47,7 @@ class CellReader(Access):
 
     def close(self) -> None:
         self._cached.clear()
+        self._on_close()
 
     def _read(self, number: int, region: Region, target: HostArray) -> None:
         box = self._cells.box(number)

@@ -3,12 +3,15 @@
 import contextlib
 import math
 import pickle
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from dask.core import flatten
+from dask.highlevelgraph import MaterializedLayer
+from dask.task_spec import DataNode, Task
 from distributed import futures_of
 
 from distgemm import dtypes
@@ -16,6 +19,7 @@ from distgemm.chunks import Chunks
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import InvalidInput, JobFailed
 from distgemm.formats.cells import CellReader
+from distgemm.formats.zarr_arrays import is_seen_by_all
 from distgemm.geometry import Box, shape_of
 from distgemm.locations import Location, Road
 from distgemm.storage.arrays import is_cupy
@@ -25,6 +29,25 @@ from distgemm.storage.outputs import copy, stand_in
 from distgemm.storage.pieces import GivenChunks, PiecesStore
 
 _POLL_SECONDS = 0.005
+
+
+def _zarr_arrays(array: Any) -> list[Any]:
+    """Those that its graph reads, as `from_zarr` and `from_array` put them there."""
+    kind, found = getattr(sys.modules.get("zarr"), "Array", ()), {}
+    for layer in array.dask.layers.values():
+        values = (
+            layer.values()
+            if isinstance(layer, MaterializedLayer)
+            else getattr(layer, "indices", ())
+        )
+        for value in values:
+            inner = (
+                value if isinstance(value, tuple) else value.args if isinstance(value, Task) else ()
+            )
+            for item in (x.value if isinstance(x, DataNode) else x for x in (value, *inner)):
+                if isinstance(item, kind):
+                    found[id(item)] = item
+    return list(found.values())
 
 
 class DaskOperand(Operand):
@@ -70,7 +93,8 @@ class DaskOperand(Operand):
         client: Any = desk.client
         persisted = None
         address = client.scheduler.address
-        if all(future.client.scheduler.address == address for future in futures_of(self.array)):
+        here = all(future.client.scheduler.address == address for future in futures_of(self.array))
+        if here and all(is_seen_by_all(array, client) for array in _zarr_arrays(self.array)):
             with contextlib.suppress(TypeError, pickle.PicklingError):
                 persisted = client.persist(self.array)
         if persisted is None:

@@ -1,6 +1,8 @@
 """Datasets of HDF5 files."""
 
+import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +30,8 @@ def opened(name: str, path: str, wanted: str) -> Operand:
         with _open(path) as file:
             dataset = file.get(wanted) if wanted else None
             if isinstance(dataset, h5py.Dataset):
-                return _operand(name, dataset, _Hdf5Store(os.path.realpath(path), wanted))
+                real = os.path.realpath(path)
+                return _operand(name, dataset, _Hdf5Store(real, wanted, Origin.of(real)))
             names: list[str] = []
             file.visititems(
                 lambda key, x: names.append(key) if isinstance(x, h5py.Dataset) else None
@@ -50,28 +53,33 @@ def given(name: str, dataset: Any) -> Operand:
 
 
 def _operand(name: str, dataset: Any, reopened: "_Hdf5Store | None") -> Operand:
-    """Workers read a plain dataset as the bytes that it is, which needs no h5py and no lock."""
+    """Workers read a plain dataset as the bytes that it is, which needs no h5py and no lock.
+
+    `reopened` is how this process opens it again, unless it stays open.
+    """
     import h5py
 
     if dataset.shape is None:
         raise InvalidInput(f"{name}: the dataset {dataset.name} is null, and has no shape")
     spec = Spec(dataset.shape, dtypes.supported(f"{name} ({dataset.name})", dataset.dtype))
-    path = _path_of(dataset.file)
+    path = _path_of(dataset.file) if dataset.file.mode == "r" else None
     offset = dataset.id.get_offset() if dataset.id.get_storage_size() == spec.nbytes else None
     if path and offset and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype):
         status, strides = os.stat(path), layout(spec.shape, spec.dtype.itemsize)
-        stored = dtypes.as_stored(dataset.dtype)
-        # An open file may be written to in other places.
         known = (status.st_ino, status.st_size, status.st_mtime_ns)
-        if dataset.file.mode == "r" and offset + spec.nbytes <= status.st_size:
-            return FileOperand(FileStore(path, spec.shape, stored, offset, strides, *known))
+        stored = dtypes.as_stored(dataset.dtype)
+        return FileOperand(FileStore(path, spec.shape, stored, offset, strides, *known))
     for part in dataset.virtual_sources() if dataset.is_virtual else ():
         _check_source(name, dataset, part)
     # The other files of a virtual or external dataset may differ from host to host.
-    alone = path and dataset.name and not dataset.is_virtual and not dataset.external
-    direct = _Hdf5Store(path, dataset.name) if path and alone and dataset.file.mode == "r" else None
-    chunk = dataset.chunks or shrunk(tuple(max(1, n) for n in spec.shape), _UNCHUNKED_ELEMENTS)
-    return _Hdf5Operand(spec, chunk, reopened or dataset, direct)
+    alone = dataset.name and not dataset.is_virtual and not dataset.external
+    direct = _Hdf5Store(path, dataset.name, Origin.of(path)) if path and alone else None
+    return _Hdf5Operand(spec, _chunk_of(dataset), reopened or dataset, direct)
+
+
+def _chunk_of(dataset: Any) -> Shape:
+    whole = tuple(max(1, length) for length in dataset.shape)
+    return dataset.chunks or shrunk(whole, _UNCHUNKED_ELEMENTS)
 
 
 def _path_of(file: Any) -> str | None:
@@ -87,10 +95,22 @@ def _path_of(file: Any) -> str | None:
 
 def _check_source(name: str, dataset: Any, part: Any) -> None:
     """HDF5 would silently read a source that is missing as the fill value."""
-    beside = os.path.join(os.path.dirname(dataset.file.filename), part.file_name)
-    elsewhere = part.file_name == "." or "%" in part.file_name or "HDF5_VDS_PREFIX" in os.environ
-    if not (elsewhere or os.path.exists(beside) or os.path.exists(part.file_name)):
-        raise InvalidInput(f"{name}: {part.file_name}, a source of {dataset.name}, is missing")
+    if "%" in part.file_name + part.dset_name or "HDF5_VDS_PREFIX" in os.environ:
+        return
+    if part.file_name == ".":
+        found = part.dset_name in dataset.file
+    else:
+        directory = os.path.dirname(dataset.file.filename)
+        beside = (
+            os.path.join(directory, x) for x in (part.file_name, os.path.basename(part.file_name))
+        )
+        found = False
+        if path := next(filter(os.path.exists, (*beside, part.file_name)), None):
+            with contextlib.suppress(OSError), _open(path) as file:
+                found = part.dset_name in file
+    if not found:
+        source = f"{part.file_name}:{part.dset_name}"
+        raise InvalidInput(f"{name}: {source}, a source of {dataset.name}, is missing")
 
 
 def _open(path: str) -> Any:
@@ -104,67 +124,38 @@ def _open(path: str) -> Any:
 
 class _Hdf5Operand(Operand):
     def __init__(self, spec: Spec, chunk: Shape, own: Any, direct: "_Hdf5Store | None") -> None:
-        """`own` is the open dataset, or how this process opens it."""
         self.spec, self._own, self._direct = spec, own, direct
         self.location = Location(Road.FILE, chunk)
-        self._origin = Origin.of(direct.path) if direct else None
 
     def open(self, writable: bool = False) -> Access:
         if isinstance(self._own, _Hdf5Store):
-            return _Hdf5Store(self._own.path, self._own.name, self._origin_of(self._own)).open()
-        return _reader(self._own)
+            return self._own.open()
+        if not self._own:
+            raise JobFailed("the HDF5 file of an operand has been closed; keep it open")
+        return _reader(self._own, lambda: None)
 
     def direct(self, writable: bool = False) -> Store | None:
-        if self._direct is None or self._origin is None:
-            return None
-        return _Hdf5Store(self._direct.path, self._direct.name, self._origin)
-
-    def _origin_of(self, store: "_Hdf5Store") -> Origin | None:
-        return self._origin if self._origin and self._origin.path == store.path else None
+        return self._direct
 
 
 @dataclass(frozen=True)
 class _Hdf5Store:
     path: str
     name: str
-    origin: Origin | None = None
+    origin: Origin | None
     transposed: bool = False
 
     def open(self, site: object = None) -> Access:
-        self.check()
-        file = _open(self.path)
-        try:
-            return _reader(file[self.name], self)
-        except BaseException:
-            file.close()
-            raise
-
-    def check(self) -> None:
-        try:
-            if self.origin is not None:
-                self.origin.check()
-        except (OSError, JobFailed):
-            raise JobFailed(
-                f"{self.path} is not the file that the job began with; leave it unchanged until "
-                "the job ends"
-            ) from None
+        if self.origin is None:
+            raise JobFailed(f"{self.path} has gone")
+        self.origin.check_unchanged()
+        with contextlib.ExitStack() as opened:
+            opened.callback(self.origin.check_unchanged)
+            dataset = opened.enter_context(_open(self.path))[self.name]
+            return _reader(dataset, opened.pop_all().close)
 
 
-class _Reader(CellReader):
-    store: _Hdf5Store | None = None
-    dataset: Any = None
-
-    def close(self) -> None:
-        super().close()
-        if self.store is not None:
-            self.dataset.file.close()
-            self.store.check()
-
-
-def _reader(dataset: Any, store: _Hdf5Store | None = None) -> Access:
-    spec = Spec(dataset.shape, dataset.dtype)
-    edges = cell_edges(spec, dataset.chunks or shrunk(spec.shape, _UNCHUNKED_ELEMENTS))
-    source = f"{dataset.file.filename}:{dataset.name}"
-    reader = _Reader(source, Chunks.regular(spec.shape, edges), lambda box: dataset[index(box)])
-    reader.grain, reader.store, reader.dataset = edges, store, dataset
-    return reader
+def _reader(dataset: Any, on_close: Callable[[], None]) -> Access:
+    spec, source = Spec(dataset.shape, dataset.dtype), f"{dataset.file.filename}:{dataset.name}"
+    cells = Chunks.regular(spec.shape, cell_edges(spec, _chunk_of(dataset)))
+    return CellReader(source, cells, lambda box: dataset[index(box)], on_close)

@@ -19,6 +19,8 @@ from distgemm.storage.operands import ArrayOperand, FileOperand, Operand, as_pat
 from distgemm.storage.outputs import Output
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_FILE_URL = re.compile(r"(file|local)://(localhost(?=/))?", re.IGNORECASE)
+_IN_GROUP = re.compile(r"(?<=\.zarr):/?", re.IGNORECASE)
 _ZARR = re.compile(r"\.zarr/*\Z", re.IGNORECASE)
 _HDF5 = re.compile(r"\.(h5|hdf5)\Z", re.IGNORECASE)
 # These name other formats, so .npy data under them would mislead whoever opens the file.
@@ -32,7 +34,7 @@ def resolve(name: str, value: Any) -> Operand:
     if isinstance(value, list | tuple | int | float | complex | np.generic):
         try:
             value = np.asarray(value)
-        except ValueError as error:
+        except (ValueError, TypeError, RuntimeError) as error:
             raise InvalidInput(f"{name} is not a regular array: {error}") from None
     if isinstance(value, np.ndarray):
         return ArrayOperand(name, value)
@@ -59,6 +61,8 @@ def resolve_output(
     if path is not None and _URL.match(path):
         _check_zarr_url("out", path)
         return ZarrUrl(path, spec, zarr_format, inputs)
+    if path is not None and _has_metadata(_IN_GROUP.split(path)[0]):
+        path = _IN_GROUP.sub("/", path, 1)
     if path is not None and (_ZARR.search(path) or _is_in_zarr(path)):
         return ZarrDirectory(out, path, spec, zarr_format)
     if zarr_format is not None:
@@ -98,7 +102,9 @@ def _is(value: Any, module: str, kind: str) -> bool:
 
 
 def _local(path: str) -> str:
-    return urllib.parse.unquote(path[7:]) if path.startswith("file://") else path
+    """A URL of this host's file system is its path."""
+    scheme = _FILE_URL.match(path)
+    return urllib.parse.unquote(path[scheme.end() :]) if scheme else path
 
 
 def _check_zarr_url(name: str, url: str) -> None:

@@ -34,6 +34,12 @@ class Tensor(Operand):
 
     on_gpu: bool
     new: Callable[[Spec], Any]  # an empty one on the same device
+    touch: Callable[[], object] | None = None  # tells its library that it is written
+
+    def tiled(self, tiling: Chunks) -> Operand:
+        if self.touch is not None:
+            self.touch()
+        return self
 
 
 def is_tensor(value: Any) -> bool:
@@ -43,7 +49,12 @@ def is_tensor(value: Any) -> bool:
 def tensor_operand(name: str, value: Any, written: bool = False) -> Operand:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        return _of_torch(name, value, written)
+        try:
+            return _of_torch(name, value, written)
+        except (RuntimeError, TypeError) as error:
+            raise InvalidInput(
+                f"{name} has no memory of its own ({error}); give a plain tensor"
+            ) from None
     if is_cupy(value):
         return _CupyTensor(name, value, written)
     if written:
@@ -122,7 +133,7 @@ def _of_torch(name: str, tensor: Any, written: bool) -> Tensor:
     if written and (tensor.requires_grad or tensor.is_conj() or tensor.is_neg()):
         raise InvalidInput("out requires a gradient or is a lazy view; give a plain tensor")
     dtype = dtypes.supported(name, str(tensor.dtype).removeprefix("torch."))
-    tensor = tensor.detach().resolve_conj().resolve_neg()
+    given, tensor = tensor, tensor.detach().resolve_conj().resolve_neg()
     strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
     if written:
         check_writable(tensor.shape, strides, dtype.itemsize)
@@ -130,6 +141,7 @@ def _of_torch(name: str, tensor: Any, written: bool) -> Tensor:
         _TorchOnGpu(tensor, dtype, strides) if tensor.is_cuda else _TorchOnCpu(name, tensor, dtype)
     )
     device = tensor.device
+    found.touch = lambda: torch.autograd.graph.increment_version(given)
     found.new = lambda s: torch.empty(s.shape, dtype=getattr(torch, s.dtype.name), device=device)
     return found
 

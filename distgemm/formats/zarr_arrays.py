@@ -5,6 +5,7 @@ import copy
 import os
 import pickle
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -74,12 +75,35 @@ def local_directory(array: Any) -> str | None:
 
 
 def place_of(array: Any) -> Span:
-    """Equal for two handles of one array."""
+    """Equal for two handles of one array. One in a store of unknown kind may be any other."""
     store, inner = array.store, array.path
-    if not hasattr(store, "fs"):
-        return Span(("zarr", local_directory(array) or str(array.store_path)))
-    path = f"{store.path.rstrip('/')}/{inner}".rstrip("/")
-    return Span(("zarr", os.path.realpath(path) if "file" in _protocols(store) else path))
+    kind, protocols = type(store).__name__, _protocols(store)
+    if kind == "LocalStore":
+        name = local_directory(array)
+    elif kind == "MemoryStore":
+        name = str(array.store_path)
+    elif protocols & {"file", "memory", *_WORLDWIDE}:
+        name = f"{store.path.rstrip('/')}/{inner}".rstrip("/")
+        name = os.path.realpath(name) if "file" in protocols else name
+    else:
+        return Span("zarr", range(-sys.maxsize - 1, sys.maxsize + 1))
+    return Span("zarr", range(hash(name), hash(name) + 1))
+
+
+def is_seen_by_all(array: Any, client: Any) -> bool:
+    """Whether every worker reads the same from this very object. Zarr itself would not tell."""
+    store = ZarrOperand("a", array).direct()
+    root = getattr(array.store, "root", "/")
+    directory = None if os.path.isabs(root) else os.getcwd()
+    return store is not None and not any(
+        client.run(_probe, store, directory, on_error="return").values()
+    )
+
+
+def _probe(store: Any, directory: str | None) -> bool:
+    """True, or an error, if it is not."""
+    store.open(None).close()
+    return directory not in (None, os.getcwd())
 
 
 def _protocols(store: Any) -> set[str]:
@@ -100,8 +124,10 @@ class ZarrOperand(Operand):
         self._array, self._path, self._tiling = array, local_directory(array), None
         self._chunk: Shape = tuple(max(1, edge) for edge in chunk)
         self.location, self.spans = Location(Road.FILE, self._chunk), [place_of(array)]
+        self._origin = None
         if self._path is not None:
             self.directory = os.path.dirname(self._path)
+            self._origin = Origin.of(os.path.join(self._path, METADATA[array.metadata.zarr_format]))
             if not os.path.isabs(array.store.root):  # the workers have other working directories
                 store = type(array.store)(os.path.abspath(array.store.root), read_only=not written)
                 path = type(array.store_path)(store, array.path)
@@ -114,15 +140,13 @@ class ZarrOperand(Operand):
         return found
 
     def open(self, writable: bool = False) -> Access:
-        return _access(self._array, self._source, self._chunk, writable, None)
+        return _access(self._array, self._source, self._chunk, self._origin, writable, None)
 
     def direct(self, writable: bool = False) -> Store | None:
-        array, origin, nearby = self._array, None, False
-        if self._path is not None:
-            origin = Origin.of(os.path.join(self._path, METADATA[array.metadata.zarr_format]))
-        elif _protocols(array.store) & _WORLDWIDE:
+        array, origin, nearby = self._array, self._origin, False
+        if _protocols(array.store) & _WORLDWIDE:
             nearby = bool(_THIS_HOST.search(f"{array.store.path} {array.store.fs.storage_options}"))
-        if origin is None and not _protocols(array.store) & _WORLDWIDE:
+        elif origin is None:
             return None
         try:
             return _ZarrStore(pickle.dumps(array), self._source, self._chunk, origin, nearby)
@@ -162,11 +186,16 @@ class _ZarrStore:
             if (seen.shape, seen.chunks, seen.dtype) != (array.shape, array.chunks, array.dtype):
                 raise JobFailed(f"{self.source} is another array on this host")
         client = self.client and (self.client[0], self.client[1].open(site))
-        return _access(array, self.source, self.chunk, client is not None, client)
+        return _access(array, self.source, self.chunk, self.origin, client is not None, client)
 
 
 def _access(
-    array: Any, source: str, chunk: Shape, writable: bool, client: tuple[Chunks, Access] | None
+    array: Any,
+    source: str,
+    chunk: Shape,
+    origin: Origin | None,
+    writable: bool,
+    client: tuple[Chunks, Access] | None,
 ) -> Access:
     def store(box: Box, values: HostArray) -> None:
         try:
@@ -174,9 +203,14 @@ def _access(
         except OSError as error:
             raise JobFailed(f"{source} cannot be written: {error}") from None
 
+    def check() -> None:
+        if origin is not None:
+            origin.check_unchanged()
+
+    check()
     if writable:
         return Assembler(Chunks.regular(array.shape, chunk), store, client)
     edges = cell_edges(Spec(array.shape, array.dtype), chunk)
-    reader = CellReader(source, Chunks.regular(array.shape, edges), lambda box: array[index(box)])
-    reader.grain = edges
-    return reader
+    return CellReader(
+        source, Chunks.regular(array.shape, edges), lambda box: array[index(box)], check
+    )

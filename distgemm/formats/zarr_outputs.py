@@ -36,13 +36,9 @@ class ZarrDirectory(Output):
         self.result, self._spec = out, spec
         library(f"out: {given}")
         self._path = replacing.check_writable("out", given.rstrip("/") or given)
-        parent = os.path.dirname(self._path)
-        replacing.check_space(parent, f"out, {spec},", spec.nbytes)
-        kind, of_parent = _node(parent)
-        if kind == "array":
-            raise InvalidInput(f"out: {given} lies inside a Zarr array; choose another path")
-        earlier = self._replaceable()
-        self._format = zarr_format or of_parent or earlier or 3
+        self._groups = _groups_above(self._path)
+        self._format = _format_of(given, zarr_format, self._groups, self._replaceable())
+        replacing.check_space(os.path.dirname(self._path), f"out, {spec},", spec.nbytes)
 
     @contextlib.contextmanager
     def target(self, tiling: Chunks) -> Iterator[Operand]:
@@ -54,6 +50,7 @@ class ZarrDirectory(Output):
             with _failing(self._path):
                 self._replaceable()  # something else may have come to be there
                 replacing.put_directory_in_place(partial, self._path)
+        _consolidate(self._groups)
 
     def _replaceable(self) -> int | None:
         """The format of the array that is there now, if any."""
@@ -77,6 +74,8 @@ class ZarrUrl(Output):
         self, url: str, spec: Spec, zarr_format: int | None, inputs: Sequence[Operand]
     ) -> None:
         self.result, self._spec = url, spec
+        if "::" in url.partition("://")[0]:
+            raise InvalidInput(f"out: {url} is a chain of URLs; give the last one alone")
         zarr, earlier = library(f"out: {url}"), None
         try:
             earlier = zarr.open(store=url, mode="r")
@@ -89,8 +88,10 @@ class ZarrUrl(Output):
         if isinstance(earlier, zarr.Group):
             raise InvalidInput(f"out: {url} is a Zarr group; add the name of an array to it")
         self._replaces = earlier is not None
-        self._format = zarr_format or (earlier.metadata.zarr_format if earlier is not None else 3)
-        self._is_input = self._replaces and any(place_of(earlier) in x.spans for x in inputs)
+        self._groups = _groups_above(url.rstrip("/"))
+        before = None if earlier is None else earlier.metadata.zarr_format
+        self._format = _format_of(url, zarr_format, self._groups, before)
+        self._is_input = self._replaces and any(x.meets([place_of(earlier)]) for x in inputs)
 
     @contextlib.contextmanager
     def target(self, tiling: Chunks) -> Iterator[Operand]:
@@ -104,6 +105,7 @@ class ZarrUrl(Output):
     def _created(self, tiling: Chunks) -> Operand:
         with _failing(self.result):  # to overwrite is to delete all that lies under the URL
             array = _create(self.result, self._spec, tiling, self._format, self._replaces)
+        _consolidate(self._groups)
         return ZarrOperand("out", array, written=True).tiled(tiling)
 
 
@@ -112,7 +114,45 @@ def _failing(path: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise JobFailed(f"out: {path} cannot be written: {error}") from None
+        raise JobFailed(f"out: {path} cannot be written: {type(error).__name__}: {error}") from None
+
+
+def _groups_above(path: str) -> list[tuple[str, int]]:
+    """The groups that will contain it, nearest first, each with its format."""
+    zarr, groups, unbroken = library(path), [], True
+    while (path := path.rpartition("/")[0]) and not path.endswith(("/", ":")):
+        kind, form = (None, None) if "://" in path else _node(path)
+        if "://" in path:
+            with contextlib.suppress(Exception):  # a bucket's root need not be readable
+                found = zarr.open(store=path, mode="r")
+                kind, form = type(found).__name__.lower(), found.metadata.zarr_format
+        if kind == "array":
+            raise InvalidInput(f"out lies inside a Zarr array, {path}; choose another path")
+        unbroken = unbroken and kind == "group"
+        if unbroken and form:
+            groups.append((path, form))
+    return groups
+
+
+def _format_of(
+    path: str, asked: int | None, groups: Sequence[tuple[str, int]], earlier: int | None
+) -> int:
+    if groups and asked not in (None, groups[0][1]):
+        raise InvalidInput(
+            f"zarr_format is {asked}, but {path} lies in a group of format {groups[0][1]}, "
+            "which would not list it; leave it out"
+        )
+    return asked or (groups[0][1] if groups else earlier) or 3
+
+
+def _consolidate(groups: Sequence[tuple[str, int]]) -> None:
+    """A group that keeps a copy of its members' metadata would read the new array by the old."""
+    for path, form in groups:
+        zarr = library(path)
+        with _failing(path), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that format 3 has not settled this yet
+            if zarr.open_group(path, mode="r", zarr_format=form).metadata.consolidated_metadata:
+                zarr.consolidate_metadata(path, zarr_format=form)
 
 
 def _node(directory: str) -> tuple[str | None, int | None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from distgemm.chunks import Chunks
 from distgemm.dtypes import Spec
-from distgemm.errors import JobFailed
+from distgemm.errors import DistgemmError, JobFailed
 from distgemm.runtime import station
 from distgemm.runtime.feeds import Feed
 from distgemm.storage.base import Access, Store
@@ -39,7 +39,20 @@ class Direct:
 
 
 def as_store(feed: Feed | Store) -> Store:
-    return feed.seen(feed.operand.portable()) if isinstance(feed, Feed) else feed
+    """Dask would garble an error that is raised while it pickles, so that waits for the task."""
+    try:
+        return feed.seen(feed.operand.portable()) if isinstance(feed, Feed) else feed
+    except DistgemmError as error:
+        return _Unusable(error)
+
+
+@dataclass(frozen=True)
+class _Unusable:
+    error: DistgemmError
+    transposed: bool = False
+
+    def open(self, site: Any) -> Access:
+        raise self.error
 
 
 @contextlib.contextmanager

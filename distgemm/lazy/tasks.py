@@ -75,9 +75,7 @@ class _Work(ABC):
         self._sources, self._on_gpu = sources, on_gpu
 
     def __getstate__(self) -> dict[str, Any]:
-        sources = [
-            x.seen(x.operand.portable()) if isinstance(x, Feed) else x for x in self._sources
-        ]
+        sources = [as_store(x) if isinstance(x, Feed) else x for x in self._sources]
         return {**vars(self), "_engine": None, "_sources": sources}
 
     def tasks(self, name: str, tiling: Chunks, items: Any) -> dict[Any, Any]:

@@ -59,7 +59,7 @@ def predicted(
     if plan.workers < hardware.workers and filesystem < math.inf:  # fewer share the file system
         plan = planned(plan.workers)
     rates, shared_seconds = hardware.rates, plan.traffic_bytes / filesystem
-    if shared_seconds >= plan.predicted_seconds:
+    if shared_seconds > plan.predicted_seconds:
         return replace(plan, predicted_seconds=shared_seconds, bottleneck="file system")
     limits = {"file system": filesystem / plan.workers, "network": network}
     name = min(limits, key=limits.__getitem__)

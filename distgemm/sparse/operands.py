@@ -55,12 +55,15 @@ def evenly_filled(spec: Spec, block_size: int, density: float) -> BlockEll:
     """For a plan: each block row has this share of its blocks, and their values take no memory."""
     shape, edge = matrix_shape(spec.shape), block_edge(block_size)
     height, width = (ceil_div(length, edge) for length in shape)
-    each = min(width, math.ceil(density * width))
+    mean = density * width
+    each = min(width, math.ceil(mean))
     check_fits("the pattern", Spec((4, height, each + 1), np.int64), "use larger blocks")
     shifts = np.random.default_rng(0).integers(max(1, width), size=(height, 1))
     columns = (shifts + np.arange(each) * (width / max(1, each))).astype(np.int64) % max(1, width)
-    pool = np.broadcast_to(np.zeros((), spec.dtype), (height * each, edge, edge))
-    return BlockEll._of(compact(shape, pool, np.arange(height + 1) * each, columns.ravel()))
+    starts = np.rint(np.arange(height + 1) * mean).astype(np.int64)
+    used = columns[np.arange(each) < np.diff(starts)[:, None]]
+    pool = np.broadcast_to(np.zeros((), spec.dtype), (len(used), edge, edge))
+    return BlockEll._of(compact(shape, pool, starts, used))
 
 
 def taken_apart(matrix: BlockEll) -> tuple[Operand, SparseSpec, Callable[[HostArray], BlockEll]]:

@@ -43,7 +43,7 @@ class Span(NamedTuple):
     """Bytes of a memory, a file or a store."""
 
     space: Hashable
-    bytes: range = range(1)
+    bytes: range
 
 
 class Operand(ABC):
@@ -99,14 +99,10 @@ class Operand(ABC):
                 access.read(tuple(map(range, array.shape)), array)
         return array
 
-    def overlaps(self, other: "Operand") -> bool:
-        """Whether writing to `other` might change this operand."""
-        return any(
-            x.space == y.space
-            and max(x.bytes.start, y.bytes.start) < min(x.bytes.stop, y.bytes.stop)
-            for x in self.spans
-            for y in other.spans
-        )
+    def meets(self, spans: Sequence[Span]) -> bool:
+        """Whether writing there might change this operand."""
+        pairs = ((x.bytes, y.bytes) for x in self.spans for y in spans if x.space == y.space)
+        return any(max(x.start, y.start) < min(x.stop, y.stop) for x, y in pairs)
 
 
 def as_path(name: str, value: "str | os.PathLike[Any]") -> str:

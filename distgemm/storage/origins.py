@@ -59,6 +59,15 @@ class Origin:
             raise JobFailed(f"{self.path} on {socket.gethostname()} is not the client's file")
         return None
 
+    def check_unchanged(self) -> None:
+        try:
+            self.check()
+        except (OSError, JobFailed):
+            raise JobFailed(
+                f"{self.path} is not the file that the job began with; leave it unchanged until "
+                "the job ends"
+            ) from None
+
 
 def _times(status: os.stat_result) -> tuple[int, int]:
     return status.st_mtime_ns, status.st_ctime_ns

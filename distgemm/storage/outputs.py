@@ -91,7 +91,7 @@ class Given(Output):
                 f"that type, or ask for out_dtype='{target.spec.dtype}'"
             )
         # A task may run twice, so it must never write to what it reads.
-        self._via_copy = any(operand.overlaps(target) for operand in inputs)
+        self._via_copy = any(operand.meets(target.spans) for operand in inputs)
         on_disk = target.location.road is Road.FILE
         if self._via_copy and not on_disk:
             allocation.check_fits("a copy of out, which overlaps an input", spec)
@@ -101,15 +101,17 @@ class Given(Output):
 
     @contextlib.contextmanager
     def target(self, tiling: Chunks) -> Iterator[Operand]:
+        target = self._target.tiled(tiling)
         if not self._via_copy:
-            yield self._target.tiled(tiling)
+            yield target
             return
         with stand_in(self._target.spec, self._target.directory, self.location) as temporary:
             yield temporary
-            copy(temporary, self._target)
+            copy(temporary, target)
 
     def save(self, values: HostArray) -> None:
-        copy(ArrayOperand("out", values), self._target)
+        whole = Chunks.regular(values.shape, values.shape)
+        copy(ArrayOperand("out", values), self._target.tiled(whole))
 
 
 def check_writable(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> None:

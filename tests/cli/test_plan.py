@@ -54,6 +54,8 @@ def test_every_workload(tmp_path):
     assert conv["gemm"] == {"batch": 1, "m": 100 * 32 * 32, "n": 8, "k": 36}
     sparse = figures("spmm 64000x64000 64000x512 --block-size 64 --density 0.1 --workers 8")
     assert (sparse["blocks"], sparse["workers"]) == (100_000, 8)
+    assert figures("spmm 6400x6400 6400x8 --block-size 64 --density 0.001")["blocks"] == 10
+    assert figures("matmul 0x0 0x0")["bottleneck"] == "overhead"
     assert figures("matmul-integer 64x64 64x64")["op"] == "matmul_integer"
     assert figures("gemm 500000x1024 500000x16 --trans-a T --workers 8")["sum_parts"] == 8
 

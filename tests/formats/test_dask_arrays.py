@@ -5,6 +5,7 @@ import dask.array as da
 import h5py
 import numpy as np
 import pytest
+import zarr
 
 import distgemm as dg
 from distgemm.runtime import inline
@@ -88,6 +89,31 @@ def test_a_graph_that_cannot_travel_and_reads_the_output(engine, tmp_path):
             dask.delayed(out.copy)(), out.shape, float
         )
         assert np.all(engine.matmul(lazy, lazy, out=out, tasks=4) == 90)
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_zarr_array_that_workers_do_not_see_is_not_read_as_zeros(
+    engine, tmp_path, monkeypatch, inline
+):
+    monkeypatch.chdir(tmp_path)
+    for place in (f"memory://{tmp_path.name}/a.zarr", "relative.zarr"):
+        zarr.create_array(place, data=np.ones((40, 40)), chunks=(15, 15))
+        lazy = da.from_zarr(place, inline_array=inline) + 0
+        assert np.all(engine.put(lazy).get() == 1)
+        assert np.all(zarr.open(engine.matmul(lazy, lazy, out=place), mode="r")[...] == 40)
+
+
+def test_an_operand_that_has_changed_or_gone_since_the_call(engine, tmp_path):
+    ones, resident = da.ones((4, 4)), engine.put(np.eye(4))
+    path = engine.matmul(np.eye(4), np.eye(4), out=tmp_path / "a.zarr")
+    replaced, freed = engine.matmul(ones, path), engine.matmul(ones, resident)
+    engine.matmul(np.eye(4), np.eye(4), out=path, zarr_format=2)
+    resident.free()
+    for scheduler in ("threads", engine.client):
+        with pytest.raises(dg.JobFailed, match=r"zarr\.json"):
+            replaced.compute(scheduler=scheduler)
+        with pytest.raises(dg.InvalidInput, match="has been freed"):
+            freed.compute(scheduler=scheduler)
 
 
 @pytest.mark.gpu

@@ -47,8 +47,8 @@ def test_hdf5_datasets_that_are_not_what_their_bytes_say(api, tmp_path):
         file["shifted"][...] = 3
     for name in ("unwritten", "linked", "virtual", "shifted"):
         assert api.matmul(f"{path}:{name}", [1, 1]).tolist() == [6, 6]
-    (tmp_path / "other.h5").unlink()
-    with pytest.raises(dg.InvalidInput, match=r"other\.h5, a source of /virtual, is missing"):
+    h5py.File(tmp_path / "other.h5", "w").close()
+    with pytest.raises(dg.InvalidInput, match=r"other\.h5:x, a source of /virtual, is missing"):
         api.matmul(f"{path}:virtual", [1, 1])
 
 

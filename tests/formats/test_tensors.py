@@ -50,11 +50,20 @@ def test_pytorch_in_every_workload_and_as_its_own_out(limited, torch, rng, devic
     assert np.array_equal(engine.put(b).get(), values(b))
 
 
+def test_autograd_learns_that_out_was_written(api, torch):
+    w, x = torch.ones(2, requires_grad=True), torch.ones(2)
+    y = (w * x).sum()
+    api.matmul(torch.ones(2, 2), torch.ones(2), out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
 def test_tensors_that_cannot_be_used(torch):
     eye = torch.eye(2)
     for a, out, message in [
         (eye.to_sparse(), None, "give a dense one"),
         (eye.to("meta"), None, "on meta"),
+        ([eye.clone().requires_grad_()], None, "not a regular array"),
         (eye.bool(), None, "unsupported type bool"),
         (eye, eye.clone().requires_grad_(), "requires a gradient"),
         (eye, torch.ones(2).expand(2, 2), "may overlap"),

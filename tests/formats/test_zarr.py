@@ -100,10 +100,33 @@ def test_the_output_may_be_an_input(limited, tmp_path, as_path):
     assert np.all(result[...] == 300)
 
 
+def test_an_input_behind_a_wrapper_may_be_the_output_too(limited, tmp_path, rng):
+    a, url = random(rng, (300, 300)), f"memory://{tmp_path.name}/a.zarr"
+    wrapped = zarr.open(zarr.storage.WrapperStore(stored(url, a, (64, 64)).store), mode="r")
+    limited(memory_limit="256KiB").matmul(wrapped, wrapped, out=url, tasks=4)
+    assert_product(zarr.open(url, mode="r")[...], a, a)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("form", [2, 3])
+@pytest.mark.parametrize("scheme", ["", "local://", "memory://"])
+def test_a_group_reads_its_new_member_rightly(tmp_path, scheme, form):
+    path = f"{scheme * (scheme == 'memory://')}{tmp_path}/g.zarr"
+    zarr.create_group(path, zarr_format=form).create_group("inner").create_array(
+        "y", data=np.ones(3)
+    )
+    zarr.consolidate_metadata(path)
+    for name in ("y", "new"):
+        dg.matmul([[2, 0]], [[3], [1]], out=f"{scheme}{tmp_path}/g.zarr/inner/{name}")
+        assert zarr.open_group(path, mode="r")[f"inner/{name}"][...].tolist() == [[6]]
+    with pytest.raises(dg.InvalidInput, match=f"in a group of format {form}"):
+        dg.matmul([1], [1], out=f"{path}/z", zarr_format=5 - form)
+
+
 def test_groups_and_bfloat16(api, tmp_path, rng):
     group, a = zarr.create_group(tmp_path / "g.zarr"), random(rng, (20, 20), bfloat16)
     group.create_array("eye", data=np.eye(20, dtype="f4"))
-    api.matmul(a, a, out=tmp_path / "g.zarr/c")
+    api.matmul(a, a, out=tmp_path / "g.zarr:c")
     found = api.matmul(f"{tmp_path}/g.zarr:c", tmp_path / "g.zarr/eye")
     assert_product(found.astype(bfloat16), a, a)
     for name in ("g.zarr", "g.zarr/absent", "g.zarr:absent"):
@@ -124,6 +147,8 @@ def test_nothing_but_an_array_is_replaced(api, tmp_path):
         (tmp_path / "notes.zarr", "is no Zarr array"),
         (tmp_path / "file.zarr", "is no Zarr array"),
         (tmp_path / "a.zarr/c", "inside a Zarr array"),
+        (tmp_path / "a.zarr/c/0/5.zarr", "inside a Zarr array"),
+        (f"simplecache::file://{tmp_path}/a.zarr", "a chain of URLs"),
         (zarr.open(tmp_path / "a.zarr", mode="r"), "read-only"),
     ]:
         with pytest.raises(dg.InvalidInput, match=message):
