@@ -110,6 +110,8 @@ class Engine(Operations):
         source: Operand
         if isinstance(a, Resident):
             source, sparse = a._operand("a"), a._sparse
+            if block_size not in (None, sparse and sparse[0].block_size):
+                raise InvalidInput(f"block_size does not match a, {a!r}; leave it out")
         elif block_size is not None or is_sparse(a):
             from distgemm.sparse.operands import as_block_ell, taken_apart
 
@@ -234,6 +236,12 @@ class Engine(Operations):
     def _get(self, source: ResidentOperand, out: Any) -> Any:
         self._check()
         return self._copy("get", source, source.chunks, resolve_output(out, source.spec, ()))
+
+    def _outlast_graph(self, operands: Sequence[Operand]) -> None:
+        """A graph that is sent to the cluster takes along only where its Residents are."""
+        residents = [operand for operand in operands if isinstance(operand, ResidentOperand)]
+        if residents and not self._closed:
+            self._crew.outlast_pending([operand.holding for operand in residents])
 
     def _run_tile(
         self, plan: planning.Plan, inputs: Sequence[Operand], output: Output, turn: int

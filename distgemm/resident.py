@@ -87,7 +87,7 @@ class Resident:
 
 class ResidentOperand(Operand):
     def __init__(self, name: str, engine: Any, holding: Holding) -> None:
-        self.name, self.engine, self._holding = name, engine, holding
+        self.name, self.engine, self.holding = name, engine, holding
         self.chunks, self.location = holding.store.chunks, holding.location
         self.spec = Spec(self.chunks.shape, holding.store.dtype)
         self._check()
@@ -97,24 +97,24 @@ class ResidentOperand(Operand):
 
     def portable(self) -> Store:
         self._check()
-        return self._holding.store
+        return self.holding.store
 
     @contextlib.contextmanager
     def reserved(self) -> Iterator[None]:
-        with self._holding.reserved():
+        with self.holding.reserved():
             self._check()
             yield
 
     @contextlib.contextmanager
     def offer(self, desk: Desk, writable: bool = False) -> Iterator[Store]:
-        yield self._holding.store
+        yield self.holding.store
 
     def _check(self) -> None:
         subject = self.name if " " in self.name else f"{self.name} is a Resident that"
-        if self._holding.freed:
+        if self.holding.freed:
             how = "was freed when its engine closed" if self.engine._closed else "has been freed"
             raise InvalidInput(f"{subject} {how}; put it or compute it again")
-        if self._holding.lost:
+        if self.holding.lost:
             raise InvalidInput(f"{subject} was lost with a worker; put it or compute it again")
 
 
@@ -122,8 +122,9 @@ def pieces_of(spec: Spec, backend: str, workers: int, least: int) -> Chunks:
     """Equal slabs along the outermost axes, the same number for each worker that gets any."""
     workers = max(1, min(workers, spec.nbytes // _LEAST_SPREAD_BYTES))
     count = round_up(max(least, ceil_div(spec.nbytes, _PIECE_BYTES[backend]), 1), workers)
-    edges = []
+    starts = []
     for length in spec.shape:
-        edges.append(ceil_div(length, count))
+        along = min(length, count)
+        starts.append(tuple(length * number // along for number in range(along)))
         count = ceil_div(count, max(1, length))
-    return Chunks.regular(spec.shape, tuple(edges))
+    return Chunks(spec.shape, tuple(starts))

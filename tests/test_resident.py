@@ -1,13 +1,19 @@
 """Data that stays on the workers."""
 
+import gc
 import os
 import signal
+import time
 
+import dask.array
 import numpy as np
 import pytest
 import scipy.sparse
 
 import distgemm as dg
+from distgemm.planning.planner import plan_in_parts
+from distgemm.request import make_request
+from distgemm.resident import pieces_of
 from tests.support import (
     BACKEND,
     WORKERS,
@@ -185,30 +191,65 @@ def test_a_job_outlasts_the_freeing_of_its_operand(own, rng):
     wait_until(lambda: not own.keys())
 
 
-def test_a_cancelled_job_leaves_nothing_behind(limited):
-    engine, a = limited(memory_limit="256KiB"), np.ones((3000, 3000))
+def test_a_cancelled_job_leaves_nothing_behind(limited, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    engine = limited(memory_limit="256KiB")
     before = set(held(engine.client))
+    a = engine.put(np.ones((3000, 3000)))
+    operand = set(held(engine.client))
     job = engine.submit("matmul", a, a, keep=True, tasks=2000)
-    wait_until(lambda: any("resident" in key[0] for key in set(held(engine.client)) - before))
+    wait_until(lambda: set(held(engine.client)) - operand)
     assert job.cancel()
-    wait_until(lambda: set(held(engine.client)) <= before)
+    del a
+    wait_until(lambda: set(held(engine.client)) <= before, 10)
 
 
-@pytest.mark.parametrize("shapes", [((900, 900), (900, 900)), ((16, 400_000), (400_000, 16))])
-def test_what_a_killed_worker_had_kept_is_computed_again(rng, shapes):
-    """In the second case these are parts of a sum."""
-    a, b = (random(rng, shape) for shape in shapes)
-    with dg.Engine(backend=BACKEND, workers=2, memory_limit="256KiB") as engine:
-        plan = engine.plan("matmul", a, b, keep=True, tasks=24)
-        assert len(plan.parts) == 1 + (a.shape[0] == 16)
-        undisturbed = plan(a, b).get()
-        wait_until(lambda: not held(engine.client))
-        lost, processes = engine.put(a, tasks=2), engine.client.run(os.getpid)
-        job = engine.submit("matmul", a, b, keep=True, tasks=24)
-        wait_until(lambda: job._tally._workers)
-        os.kill(processes[next(iter(job._tally._workers))], signal.SIGKILL)
-        assert job.result().get().tobytes() == undisturbed.tobytes()
-        assert job.report.retries
-        assert job.report.tasks_resumed == 0
-        with pytest.raises(dg.InvalidInput, match="a is a Resident that was lost with a worker"):
-            engine.matmul(lost, b)
+def test_a_graph_on_the_cluster_keeps_its_resident_alive(own, monkeypatch):
+    monkeypatch.setattr("distgemm.runtime.crew._SUBMIT_SECONDS", 0.2)
+    slow = dask.array.ones((8, 8)).map_blocks(lambda x: time.sleep(0.6) or x, meta=np.ones((0, 0)))
+    future = own.client.compute(own.matmul(slow, own.put(np.ones((8, 8)))))
+    gc.collect()
+    assert np.all(future.result() == 8)
+    del future
+    wait_until(lambda: not own.keys(), 10)
+
+
+@pytest.mark.parametrize(("shape", "least"), [((10, 50), 6), ((1000,), 600), ((3, 7), 20)])
+def test_put_makes_as_many_pieces_as_asked(shape, least):
+    assert least <= pieces_of(dg.Spec(shape, "f4"), "cpu", 2, least).count <= 2 * least
+
+
+def test_what_a_killed_worker_had_kept_is_computed_again(rng):
+    a = random(rng, (1500, 300))
+    with dg.Engine(backend=BACKEND, workers=2) as engine:
+        request, hardware = (
+            make_request("gemm", (a, a), {"trans_b": True, "keep": True}),
+            engine._crew.hardware(),
+        )
+        whole = engine.plan("gemm", a, a, trans_b=True, keep=True, tasks=4)
+        parts = plan_in_parts(request.op, None, hardware, 2, 4)
+        # When all is done, when some parts are, and when some of their totals are.
+        for plan, after in ((whole, whole.tasks), (parts, 2), (parts, 7)):
+            wait_until(lambda: len(engine._crew.members(fresh=True)) == 2)
+            undisturbed = engine._run(request, plan).get()
+            lost, processes, events = engine.put(a, tasks=2), engine.client.run(os.getpid), []
+            job = engine._job(request, plan)
+
+            def listen(event, emit=job._emit, events=events, after=after, processes=processes):
+                events.append(event)
+                if len(events) == after:
+                    os.kill(processes[event.worker], signal.SIGKILL)
+                    wait_until(lambda: event.worker not in engine.client.nthreads())
+                emit(event)
+
+            job._execution._emit = listen
+            engine._see_through(job)
+            assert job.result().get().tobytes() == undisturbed.tobytes()
+            assert (job.report.retries > 0, job.report.tasks_resumed) == (True, 0)
+            assert job.report.seconds < 25  # Dask's own wait for a dead worker is 30
+            with pytest.raises(dg.InvalidInput, match="a is a Resident that was lost with a"):
+                engine.matmul(lost, a.T)
+            lost.free()
+            job.result().free()
+            wait_until(lambda: not held(engine.client) and not engine.client.futures, 20)

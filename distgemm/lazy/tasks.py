@@ -42,6 +42,8 @@ class Host(Protocol):
     @property
     def _id(self) -> str: ...
 
+    def _outlast_graph(self, operands: Sequence[Operand]) -> None: ...
+
     def _run_tile(
         self, plan: Plan, inputs: Sequence[Operand], output: Output, turn: int
     ) -> None: ...
@@ -75,6 +77,8 @@ class _Work(ABC):
         self._sources, self._on_gpu = sources, on_gpu
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._engine is not None:
+            self._engine._outlast_graph([x.operand for x in self._sources if isinstance(x, Feed)])
         sources = [as_store(x) if isinstance(x, Feed) else x for x in self._sources]
         return {**vars(self), "_engine": None, "_sources": sources}
 

@@ -8,32 +8,33 @@ import contextlib
 import math
 import threading
 from collections import Counter
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from distributed import Client, Future
 
 from distgemm.chunks import Chunks
 from distgemm.dtypes import DType
-from distgemm.geometry import shape_of
+from distgemm.geometry import Box, shape_of
 from distgemm.locations import Location, Road
 from distgemm.storage.pieces import KeptStore, PiecesStore, piece_key
 
 
-async def claim(
-    client: Client, worker: str, futures: list[Future[Any]], sizes: Sequence[int]
-) -> None:
+class Claimed(NamedTuple):
+    future: Future[Any]
+    size: int
+
+
+async def claim(client: Client, worker: str, pieces: Sequence[Claimed]) -> None:
     """Tell the scheduler of pieces on a worker. If that has left, their futures are lost."""
-    keys = [future.key for future in futures]
+    sizes = {piece.future.key: piece.size for piece in pieces}
     try:
         await client.scheduler.update_data(  # type: ignore[union-attr]
-            who_has={key: [worker] for key in keys},
-            nbytes=dict(zip(keys, sizes, strict=True)),
-            client=client.id,
+            who_has={key: [worker] for key in sizes}, nbytes=sizes, client=client.id
         )
     except (KeyError, OSError):
-        for key in keys:
+        for key in sizes:
             client._handle_lost_data(key)
 
 
@@ -86,24 +87,17 @@ class Claims:
     def __init__(self, name: str, chunks: Chunks, dtype: DType) -> None:
         self.sink, self._dtype = KeptStore(name, chunks), dtype
         self._makers: dict[int, str] = {}  # of those that are claimed, by number
-        self._futures: dict[str, list[Future[Any]]] = {}
+        self._futures: dict[int, Future[Any]] = {}
 
-    def add(self, client: Client, makers: Mapping[int, str]) -> list[Coroutine[Any, Any, None]]:
-        """Returns the claims of those that are new, which nothing has to wait for."""
-        numbers: dict[str, list[int]] = {}
-        for number, worker in makers.items():
+    def add(self, client: Client, worker: str, boxes: Iterable[Box]) -> Iterator[Claimed]:
+        """Yields those that are new, and still to be claimed."""
+        for box in boxes:
+            number = self.sink.chunks.number(box)
             if self._makers.get(number) != worker:
-                numbers.setdefault(worker, []).append(number)
-        self._makers.update(makers)
-        claims, chunks = [], self.sink.chunks
-        for worker, own in numbers.items():
-            futures: list[Future[Any]] = [
-                Future(piece_key(self.sink.name, number, worker), client) for number in own
-            ]
-            self._futures.setdefault(worker, []).extend(futures)
-            sizes = [math.prod(shape_of(chunks.box(n))) * self._dtype.itemsize for n in own]
-            claims.append(claim(client, worker, futures, sizes))
-        return claims
+                self._makers[number] = worker
+                future: Future[Any] = Future(piece_key(self.sink.name, number, worker), client)
+                self._futures[number] = future
+                yield Claimed(future, math.prod(shape_of(box)) * self._dtype.itemsize)
 
     def store(self) -> PiecesStore:
         workers = tuple(dict.fromkeys(self._makers.values()))
@@ -113,8 +107,7 @@ class Claims:
         return PiecesStore(self.sink.name, self.sink.chunks, self._dtype, workers, found)
 
     def holding(self) -> Holding:
-        store = self.store()
-        return Holding(store, [f for worker in store.workers for f in self._futures[worker]])
+        return Holding(self.store(), list(self._futures.values()))
 
     def close(self) -> None:
         self._futures.clear()

@@ -20,7 +20,7 @@ from distgemm.dtypes import HostArray
 from distgemm.errors import JobFailed
 from distgemm.geometry import shape_of
 from distgemm.regions import Region
-from distgemm.runtime.claims import claim
+from distgemm.runtime.claims import Claimed, claim
 from distgemm.runtime.crew import Crew
 from distgemm.storage import wire
 from distgemm.storage.lent import cell_key
@@ -39,7 +39,7 @@ class Courier:
         self._errands: defaultdict[str, set[asyncio.Task[None]]] = defaultdict(set)
         self._room = asyncio.Semaphore(_AT_ONCE)
         self._turns: defaultdict[tuple[int, int], asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._cells: dict[tuple[int, int], tuple[str, list[Future[Any]]]] = {}
+        self._cells: dict[tuple[int, int], tuple[str, Claimed]] = {}
 
     def serve(self, worker: str) -> None:
         self._used = True
@@ -132,9 +132,9 @@ class Courier:
                 await self._call(worker, "store", key=key, data=data, **form)
                 size = values.nbytes
                 del values, data
-            futures: list[Future[Any]] = [Future(key, self._crew.client)]
-            await claim(self._crew.client, worker, futures, [size])
-            self._cells[loan, number] = (worker, futures)
+            cell = Claimed(Future(key, self._crew.client), size)
+            await claim(self._crew.client, worker, [cell])
+            self._cells[loan, number] = (worker, cell)
             return worker, size
 
     async def _read(self, loan: int, region: Region) -> HostArray:

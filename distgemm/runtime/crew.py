@@ -30,6 +30,7 @@ T = TypeVar("T")
 _FRESH_SECONDS = 1.0  # how long the list of workers is trusted
 _SCHEDULER_SECONDS = 60.0  # how long a scheduler may take to answer
 _SETTLE_SECONDS = 1.0
+_SUBMIT_SECONDS = 5.0  # how long Dask may take to send a graph
 _STOP_SECONDS = 30.0  # how long a worker may take to stop a job
 
 
@@ -113,6 +114,12 @@ class Crew:
             self._members.pop(worker, None)
             self._surveys[worker] = reason
 
+    def forget(self, worker: str) -> None:
+        """Set it up anew at the next look."""
+        with self._lock:
+            self._members.pop(worker, None)
+            self._surveys.pop(worker, None)
+
     def cancel(self, job: str, workers: Collection[str]) -> None:
         """Returns once no worker that answers is working on the job."""
         with contextlib.suppress(BackendUnavailable):
@@ -155,6 +162,18 @@ class Crew:
 
         self.client.loop.add_callback(begin)  # type: ignore[union-attr]
 
+    def outlast_pending(self, kept: object) -> None:
+        """Keep an object alive until the futures that the client is about to make are done."""
+        futures = self.client.futures
+
+        def look(keys: Collection[Any], kept: object) -> None:
+            waiting = [k for k in list(keys) if k in futures and futures[k].status == "pending"]
+            if waiting and self.client.status == "running":
+                asyncio.get_running_loop().call_later(_FRESH_SECONDS, look, waiting, kept)
+
+        loop = self.client.loop.asyncio_loop  # type: ignore[union-attr]
+        loop.call_soon_threadsafe(loop.call_later, _SUBMIT_SECONDS, look, futures, kept)
+
     def _threads(self) -> dict[str, int]:
         async def ask() -> dict[str, int]:
             return dict(await self.client.nthreads())
@@ -171,8 +190,14 @@ class Crew:
         """Each worker's result, or its error."""
 
         async def on(worker: str) -> Any:
-            reply = self.client.run(function, *arguments, workers=[worker], on_error="return")
-            return (await asyncio.wait_for(reply, seconds))[worker]
+            call = self.client.run(function, *arguments, workers=[worker], on_error="return")
+            reply = asyncio.ensure_future(asyncio.wait_for(call, seconds))
+            # The scheduler tries for half a minute to connect to a worker that has died.
+            while not (await asyncio.wait([reply], timeout=_FRESH_SECONDS))[0]:
+                if worker not in await self.client.nthreads():
+                    reply.cancel()
+                    raise ConnectionError("it has left")
+            return reply.result()[worker]
 
         async def on_all() -> list[Any]:
             return await asyncio.gather(*map(on, workers), return_exceptions=True)

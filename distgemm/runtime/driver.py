@@ -20,10 +20,11 @@ from distgemm.events import Listener, TaskDone, TaskLost, Usage
 from distgemm.runtime.courier import Courier
 from distgemm.runtime.crew import Crew
 from distgemm.runtime.rounds import Batch, Round
-from distgemm.runtime.station import Profile, run_task
+from distgemm.runtime.station import Profile, Restarted, run_task
 
 _TASKS_IN_FLIGHT = 2  # on each worker, so that its pipeline never drains
 _POLL_SECONDS = 0.5
+_REPORT_SECONDS = 5.0
 MOST_LOSSES = 3  # of one task
 
 # What became of an attempt, by its number. None cancels the job.
@@ -36,7 +37,8 @@ class _Attempt:
     task: int
     worker: str
     arguments: tuple[bytes, range]
-    waiter: "asyncio.Task[None] | None" = None  # for as long as it may be cancelled
+    waiter: "asyncio.Task[None] | None" = None
+    fetched: Any = None  # Dask's future, once its result is being fetched
 
 
 class Driver:
@@ -74,28 +76,29 @@ class Driver:
         self._news.put((attempt, Usage(*usage)))
 
     def _drive(self, preferred: Sequence[str]) -> None:
-        left = len(self._round.tasks) - len(self._round.done)
         polled = staffed = time.monotonic()
-        if left:
+        if self._round.left:
             self._start(preferred)
-        while left:
+        while self._round.left:
             if self._news.empty():
                 self._top_up()
             try:
                 news = self._news.get(timeout=_POLL_SECONDS)
                 if news is None:
                     raise JobCancelled("the job was cancelled")
-                left -= self._record(*news)
+                self._record(*news)
             except queue.Empty:
                 pass
-            if left and time.monotonic() - polled >= _POLL_SECONDS:
+            # A worker that finished early may have left with its pieces since.
+            last_look = self._round.keeps and not self._round.left and len(self._queues) > 1
+            if last_look or (self._round.left and time.monotonic() - polled >= _POLL_SECONDS):
                 self._follow(self._members())
                 polled = time.monotonic()
                 staffed = polled if self._queues else staffed
                 if polled - staffed > self._crew.wishes.wait_seconds:
                     raise JobFailed(
-                        f"no worker has been available for {polled - staffed:.0f} s, with {left} "
-                        "tasks to go; check the workers' logs"
+                        f"no worker has been available for {polled - staffed:.0f} s, with "
+                        f"{self._round.left} tasks to go; check the workers' logs"
                     )
 
     def _members(self) -> dict[str, Profile]:
@@ -147,15 +150,24 @@ class Driver:
         self._courier.drop(worker)
         for attempt in reversed(self._flying.pop(worker)):
             self._on_loop(self._drop, self._attempts.pop(attempt.number))
-            self._losses[attempt.task] += 1
-            if self._losses[attempt.task] > MOST_LOSSES:
-                raise JobFailed(
-                    f"task {attempt.task} lost its worker {MOST_LOSSES + 1} times, last {worker}; "
-                    "if the workers run out of memory, lower memory_limit"
-                )
+            self._count_loss(attempt.task, worker)
             self._emit(TaskLost(self._job, attempt.task, worker))
             tasks.appendleft(attempt.task)
         self._unplaced.extend(tasks)
+        self._payloads.pop(worker)
+        if self._round.keeps:
+            for task in self._round.undo(worker):
+                self._emit(TaskLost(self._job, task, worker))
+                self._count_loss(task, worker)
+                self._unplaced.append(task)
+
+    def _count_loss(self, task: int, worker: str) -> None:
+        self._losses[task] += 1
+        if self._losses[task] > MOST_LOSSES:
+            raise JobFailed(
+                f"task {task} lost its worker {MOST_LOSSES + 1} times, last {worker}; if the "
+                "workers run out of memory, lower memory_limit, or keep less on them"
+            )
 
     def _top_up(self) -> None:
         for depth in range(_TASKS_IN_FLIGHT):
@@ -184,23 +196,27 @@ class Driver:
             count = 1
         return [longest.pop() for _ in range(count)]
 
-    def _record(self, number: int, outcome: Usage | BaseException) -> bool:
-        """Whether this finished a task."""
+    def _record(self, number: int, outcome: Usage | BaseException) -> None:
         if number < 0 and isinstance(outcome, BaseException):
             raise outcome
         attempt = self._attempts.get(number)
         if attempt is None:
-            return False  # it has been counted already, or given up for lost
+            return  # it has been counted already, or given up for lost
         if isinstance(outcome, Usage):
             self._flying[attempt.worker].remove(self._attempts.pop(number))
             self._round.done[attempt.task] = attempt.worker
             self._emit(TaskDone(self._job, attempt.task, attempt.worker, outcome))
-            return True
+            self._on_loop(self._drop_later, attempt)
+            return
         if isinstance(outcome, JobCancelled):  # not by this driver, so the worker is shutting down
             self._crew.dismiss(attempt.worker, outcome)
-        if attempt.worker not in self._members():
+        if isinstance(outcome, Restarted):
+            self._crew.forget(attempt.worker)
+        members = self._members()
+        if isinstance(outcome, Restarted) or attempt.worker not in members:
             self._lose(attempt.worker)
-            return False
+            self._follow(members)
+            return
         cause = (
             outcome if isinstance(outcome, JobFailed) else f"{type(outcome).__name__}: {outcome}"
         )
@@ -231,16 +247,25 @@ class Driver:
                 priority=-task,
             )
             await future.exception()
-            # Dask fetches results in shared requests. Cancelling one would fail all later ones.
-            attempt.waiter = None
-            outcome = await future
+            attempt.fetched = future
+            outcome = await future if attempt.number in self._attempts else None
         except (Exception, asyncio.CancelledError) as error:
             outcome = error
-        self._news.put((attempt.number, outcome))
+        if outcome is not None:
+            self._news.put((attempt.number, outcome))
         if future is not None:
             future.release()
 
+    def _drop_later(self, attempt: _Attempt) -> None:
+        """Dask would wait for ever for a task whose worker dies just after telling the client."""
+        if attempt.waiter is not None:
+            timer = asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._drop, attempt)
+            attempt.waiter.add_done_callback(lambda _: timer.cancel())
+
     @staticmethod
     def _drop(attempt: _Attempt) -> None:
-        if attempt.waiter is not None:
+        # Dask fetches results in shared requests. Cancelling one would fail all later ones.
+        if attempt.fetched is not None:
+            attempt.fetched.release()
+        elif attempt.waiter is not None:
             attempt.waiter.cancel()

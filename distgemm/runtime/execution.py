@@ -9,12 +9,12 @@ from typing import Any
 
 from distgemm.chunks import Chunks
 from distgemm.dtypes import DType
-from distgemm.errors import BackendUnavailable, JobCancelled, JobFailed, PiecesLost
+from distgemm.errors import BackendUnavailable, JobCancelled, PiecesLost
 from distgemm.events import Listener, TaskLost
 from distgemm.locations import Location, Road
 from distgemm.ops import parts
 from distgemm.planning.plan import Plan
-from distgemm.runtime.claims import Claims, Holding
+from distgemm.runtime.claims import Claimed, Claims, Holding, claim
 from distgemm.runtime.crew import Crew
 from distgemm.runtime.driver import MOST_LOSSES, Driver, News
 from distgemm.runtime.feeds import addend_of, cells_like, cells_of, feeds_of
@@ -42,7 +42,7 @@ class Execution:
         self._news: News = queue.SimpleQueue()
         self._cancelled = False
         self._made: list[Claims] = []
-        self._tickets = (f"{job}{number:02x}" for number in itertools.count())
+        self._tickets = (f"{job}{number:06x}" for number in itertools.count())
 
     def cancel(self) -> None:
         """Any thread may call this."""
@@ -134,37 +134,31 @@ class Execution:
                 gone = set(products.done.values()) - set(self._crew.members(fresh=True))
                 if not gone or not tries_left:
                     raise
-                self._undo(products, gone)
+            for worker in gone:
+                for task in products.undo(worker):
+                    self._emit(TaskLost(self._job, task, worker))
+            if isinstance(sink, Claims):  # the totals that were formed go, since all are redone
+                self._crew.cancel(sink.sink.name, list(self._crew.members()))
+                sink.sink = replace(sink.sink, name=self._name("resident"))
 
     def _complete(self, tasks: Round, sinks: Sequence[Store | Claims]) -> None:
-        """Run a round, and again in part if a worker leaves with results that it has kept."""
-        claimed = [
-            pair for pair in zip(tasks.batches, sinks, strict=True) if isinstance(pair[1], Claims)
-        ]
-        for _ in range(MOST_LOSSES + 1):
-            self._check()
-            preferred = self._ranked(by_room=bool(claimed))
-            Driver(self._crew, self._job, tasks, self._news, self._emit).run(preferred)
-            if not claimed:
-                return
-            gone = set(tasks.done.values()) - set(self._crew.members())
-            if not gone:
-                return self._claim(tasks, dict(claimed))
-            self._undo(tasks, gone)
-        raise JobFailed(
-            f"workers left with their results {MOST_LOSSES + 1} times; if they run out of memory, "
-            "write the result to a file instead of keeping it"
-        )
+        self._check()
+        pairs = zip(tasks.batches, sinks, strict=True)
+        claimed = {batch: sink for batch, sink in pairs if isinstance(sink, Claims)}
+        tasks.keeps = bool(claimed)
+        Driver(self._crew, self._job, tasks, self._news, self._emit).run(self._ranked(tasks.keeps))
+        if claimed:
+            self._claim(tasks, claimed)
 
-    def _claim(self, tasks: Round, claimed: dict[Batch, Any]) -> None:
-        makers: dict[Batch, dict[int, str]] = {batch: {} for batch in claimed}
+    def _claim(self, tasks: Round, claimed: dict[Batch, Claims]) -> None:
+        """Nothing has to wait for the scheduler to learn of the pieces."""
+        by_worker: dict[str, list[Claimed]] = {}
         for task, worker in tasks.done.items():
             batch, numbers = tasks.locate(task)
-            chunks = claimed[batch].sink.chunks
-            makers[batch].update((chunks.number(box), worker) for box in batch.order.boxes(numbers))
-        for batch, made in makers.items():
-            for claim in claimed[batch].add(self._crew.client, made):
-                self._crew.start(claim)
+            found = claimed[batch].add(self._crew.client, worker, batch.order.boxes(numbers))
+            by_worker.setdefault(worker, []).extend(found)
+        for worker, pieces in by_worker.items():
+            self._crew.start(claim(self._crew.client, worker, pieces))
 
     def _ranked(self, by_room: bool) -> list[str]:
         """The workers from the one whose turn it is, or from the one that holds least."""
@@ -175,16 +169,12 @@ class Execution:
             members.sort(key=self._crew.budget.held_bytes().__getitem__)
         return members
 
-    def _undo(self, tasks: Round, gone: set[str]) -> None:
-        for task, worker in list(tasks.done.items()):
-            if worker in gone:
-                del tasks.done[task]
-                self._emit(TaskLost(self._job, task, worker))
-
     def _claims(self, kind: str, tiling: Chunks, dtype: DType) -> Claims:
-        name = piece_name(kind, self._crew.engine + next(self._tickets))
-        self._made.append(Claims(name, tiling, dtype))
+        self._made.append(Claims(self._name(kind), tiling, dtype))
         return self._made[-1]
+
+    def _name(self, kind: str) -> str:
+        return piece_name(kind, self._crew.engine + next(self._tickets))
 
     @contextlib.contextmanager
     def _tidying(self) -> Iterator[None]:

@@ -5,12 +5,13 @@ import logging
 import secrets
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from distgemm.errors import JobCancelled
+from distgemm.errors import DistgemmError, JobCancelled
 from distgemm.events import Event, JobEnded, JobStarted, Listener, Report, Tally
 from distgemm.planning.plan import Plan
 from distgemm.runtime.crew import Crew
@@ -65,7 +66,7 @@ class Job:
         if not self._done.wait(timeout):
             raise TimeoutError(f"the job is still running after {timeout} s")
         if self._error is not None:
-            raise self._error
+            raise _bare(self._error)
         return self._result
 
     def cancel(self) -> bool:
@@ -92,7 +93,7 @@ class Job:
                 self._result = work.do(self._execution)
             state = "done"
         except BaseException as error:
-            self._error = error
+            self._error = _bare(error)
             state = "cancelled" if isinstance(error, JobCancelled | KeyboardInterrupt) else "failed"
         try:
             self._emit(JobEnded(self.id, state, time.perf_counter() - start))
@@ -100,6 +101,16 @@ class Job:
                 on_report(self.report)
         finally:
             self._done.set()
+
+
+def _bare(error: BaseException) -> BaseException:
+    """A copy without a traceback, whose frames would tie the job's Residents up in a cycle."""
+    if not isinstance(error, DistgemmError):
+        return error
+    bare = type(error)(*error.args)
+    bare.__cause__ = error.__cause__
+    traceback.clear_frames(error.__traceback__)
+    return bare
 
 
 def _broadcast(listeners: Sequence[Listener], event: Event) -> None:

@@ -8,6 +8,7 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from distgemm.geometry import Box
 from distgemm.ops.base import Abilities
@@ -90,15 +91,27 @@ class Round:
     # Moving a resident byte to another worker takes as long as this many tasks.
     tasks_per_byte: float = 0.0
     stays: bool = False  # whether tasks stay with their worker however slow it is
+    keeps: bool = False  # whether their results stay with their workers, and are lost with them
     done: dict[int, str] = field(default_factory=dict)  # by whom
 
     @property
     def job(self) -> str:
         return self.batches[0].order.job
 
-    @property
+    @cached_property
     def tasks(self) -> range:
         return range(self.first, self.first + sum(batch.tasks for batch in self.batches))
+
+    @property
+    def left(self) -> int:
+        return len(self.tasks) - len(self.done)
+
+    def undo(self, worker: str) -> list[int]:
+        """Forget the tasks that it has done, and return them."""
+        tasks = [task for task, maker in self.done.items() if maker == worker]
+        for task in tasks:
+            del self.done[task]
+        return tasks
 
     def numbered(self) -> Iterator[tuple[int, Batch]]:
         """Each batch, after the number of its first task."""

@@ -65,6 +65,10 @@ class Profile:
     dask_limit_bytes: int | None
 
 
+class Restarted(Exception):
+    """The worker is a new process under an address that the engine knows."""
+
+
 class Station:
     def __init__(self, stations: "Stations", settings: Settings) -> None:
         self._closing = threading.Lock()
@@ -94,6 +98,7 @@ class Station:
             device = backend.device()
             self._cleanup = cleanup.pop_all()
         stations[settings.engine] = self
+        stations.known.add(settings.engine)
         self._cleanup.callback(stations.pop, settings.engine, None)
         self.profile = Profile(
             device,
@@ -123,6 +128,7 @@ class Stations(dict[str, Station]):
 
     def __init__(self, worker: Any) -> None:
         self.worker = worker
+        self.known: set[str] = set()  # every engine that has had one
         worker.handlers.update(
             distgemm_hello=self._hello,
             distgemm_mail=self._mail,
@@ -204,9 +210,10 @@ def of_this_worker(engine: str | None) -> Station | None:
 def run_task(engine: str, attempt: int, payload: bytes, numbers: range, more: bool) -> Usage:
     """The Dask task. `more` says that further tasks of the job are meant for this worker."""
     worker = get_worker()
-    station = Stations.of(worker).get(engine)
+    stations = Stations.of(worker)
+    station = stations.get(engine)
     if station is None:
-        raise JobCancelled("the engine has been closed")
+        raise JobCancelled("the worker is closing") if engine in stations.known else Restarted()
     # With one thread, the next task could not start while this one waits for its last tiles.
     on_issued = secede if more and worker.state.nthreads == 1 else lambda: None
     order = pickle.loads(payload)

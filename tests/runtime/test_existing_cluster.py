@@ -133,6 +133,16 @@ def test_a_worker_that_shuts_down_in_mid_job_hands_its_tasks_over(client):
         assert job.report.retries >= 1
 
 
+def test_a_worker_that_is_new_under_its_old_address_is_set_up_again(client):
+    def as_new(dask_worker):
+        dask_worker.extensions.pop("distgemm").close()
+
+    with dg.Engine(client, BACKEND, wait_seconds=20) as engine:
+        client.run(as_new)
+        assert np.all(engine.matmul(np.ones((8, 8)), np.ones((8, 8)), tasks=4) == 8)
+        assert engine.last_report.retries
+
+
 def test_a_killed_client_frees_the_workers(scheduler_file, client, tmp_path):
     code = f"""
         import sys, numpy as np, distgemm as dg
