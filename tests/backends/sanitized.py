@@ -14,11 +14,12 @@ from distgemm.geometry import shape_of
 from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_kernel
 from distgemm.ops.sparse_scheme import Stepping
-from distgemm.regions import copy_region
+from distgemm.regions import Places, copy_region
 from distgemm.request import make_request
 from tests.conv import reference as conv
-from tests.places import assert_each_close
+from tests.places import assert_each_close, pick
 from tests.sparse import reference as sparse
+from tests.support import random
 
 
 def compute(backend, calculator, problem, step):
@@ -59,6 +60,27 @@ def compute(backend, calculator, problem, step):
     return got
 
 
+def copy_regions(backend, rng):
+    """Between strided arrays, with the places of an axis listed on either side or none."""
+    shape = tuple(map(int, rng.choice([1, 3, 16, 40], rng.integers(5))))
+    dtype, listed = pick(rng, ["u1", "f2", "f4", "c16"]), rng.integers(len(shape) + 1)
+    sides = []
+    for _ in range(2):
+        whole = tuple(length + int(pick(rng, [0, 0, 16, 3])) for length in shape)
+        region = [range(n - length, n) for n, length in zip(whole, shape, strict=True)]
+        if listed < len(shape) and rng.random() < 0.7:
+            region[listed] = Places(rng.permutation(whole[listed])[: shape[listed]])
+        sides.append((random(rng, whole, dtype).copy(pick(rng, "CCF")), tuple(region)))
+    (target, outer), (source, inner) = sides
+    arrays, stream = (cupy.asarray(target), cupy.asarray(source)), backend.stream()
+    backend.synchronize()
+    stream.gather(arrays[0], outer, arrays[1], inner)
+    stream.mark().wait()
+    subscript = [np.ix_(*(getattr(cut, "values", cut) for cut in box)) for box in (outer, inner)]
+    target[subscript[0]] = source[subscript[1]]
+    assert np.array_equal(arrays[0].get(), target)
+
+
 def main():
     cupy.cuda.set_allocator(None)
     backend, rng = CudaBackend(), np.random.default_rng(0)
@@ -70,6 +92,8 @@ def main():
         calculator.multiply_blocks(*arrays, table[None], table[:1], False)
         backend.synchronize()
         return
+    for _ in range(60):
+        copy_regions(backend, rng)
     problems = [sparse.random_problem(rng, tensor_cores=number < 40) for number in range(60)]
     problems += [
         conv.random_problem(rng, op) for op in ["conv", "conv_transpose", "conv_integer"] * 8

@@ -58,6 +58,29 @@ def test_kernels_compile(tmp_path, architecture):
 
 
 @pytest.mark.gpu
+def test_residents_beyond_a_full_gpu_are_spilled(limited):
+    import cupy
+
+    def spilled(dask_worker):
+        return len(dask_worker.data.device_buffer.slow)
+
+    engine = limited(workers=1, memory_limit="1GiB")
+    a = np.broadcast_to(np.arange(1536, dtype="f4")[:, None, None], (1536, 1024, 1024))
+    eye = np.eye(1024, dtype="f4")
+    engine.matmul(a[:2], eye)  # so that cuBLAS has loaded what it needs
+    others = cupy.cuda.Memory(cupy.cuda.runtime.memGetInfo()[0] - 4 * 2**30)
+    try:
+        with (
+            engine.put(a, tasks=48) as resident,
+            engine.gemm(resident, eye, alpha=2, keep=True) as kept,
+        ):
+            assert max(engine.client.run(spilled).values()) > 48
+            assert np.array_equal(engine.matmul(kept, eye[0])[:, -1], 2 * np.arange(1536))
+    finally:
+        del others
+
+
+@pytest.mark.gpu
 def test_workers_are_dask_cuda_workers_with_one_gpu_each(engine):
     def describe(dask_worker):
         return type(dask_worker.data).__module__, os.environ["CUDA_VISIBLE_DEVICES"]

@@ -12,6 +12,10 @@ import pytest
 from distributed import Client
 
 import distgemm as dg
+from distgemm.storage.lender import Lender
+from tests.conv import reference as conv
+from tests.places import assert_each_close, run
+from tests.sparse import reference as sparse
 from tests.support import (
     BACKEND,
     ROOT,
@@ -177,6 +181,29 @@ def test_a_cluster_object_and_the_callers_default_client(tmp_path):
         print("done")
     """
     assert output_of(python(code, tmp_path))[0] == "done\n"
+
+
+def test_workers_out_of_the_clients_reach_get_all_through_dask(client, tmp_path, monkeypatch):
+    def unreachable(self, start=Lender.__init__):
+        start(self)
+        self.close()
+
+    monkeypatch.setattr(Lender, "__init__", unreachable)
+    with dg.Engine(client, BACKEND) as engine:
+        for seed in range(12):
+            rng = np.random.default_rng(seed)
+            case = (
+                sparse.random_problem(rng, seed > 8)
+                if seed % 2
+                else conv.random_problem(rng, "conv")
+            )
+            (directory := tmp_path / str(seed)).mkdir()
+            arguments = (case.op, case.operands, case.exact, case.dtype)
+            got = run(rng, engine, directory, *arguments, **case.options)
+            assert_each_close(got, case.exact, case.size)
+        a = np.ones((300, 300), "f4")
+        assert np.all(engine.matmul(a, a, tasks=4) == 300)
+        assert engine.last_report.relayed_bytes == 3 * a.nbytes
 
 
 def test_dask_spills_resident_pieces_and_brings_them_back(client, rng):
