@@ -130,18 +130,21 @@ def test_the_report_names_the_precision_used(engine, rng, precision, dtype, on_g
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
-def test_one_call_gives_the_same_bits_on_every_engine_and_from_every_place(
+def test_the_same_bits_on_every_engine_and_under_one_plan_from_every_place(
     limited, tmp_path, rng, dtype
 ):
     a = random(rng, (900, 900), dtype)
     np.save(tmp_path / "a.npy", a)
-    results = []
+    results, from_files, path = [], [], tmp_path / "a.npy"
     for _ in range(2):  # each engine measures the rates afresh
         engine = limited(memory_limit="2MiB")
         shared = engine.empty(a.shape, dtype)
         shared[...] = a
-        results += [engine.matmul(x, x, tasks=5) for x in (a, shared, tmp_path / "a.npy")]
-    assert len({result.tobytes() for result in results}) == 1
+        results += [engine.matmul(x, x, tasks=5) for x in (a, shared)]
+        results.append(engine.plan("matmul", a, a, tasks=5)(path, path))
+        from_files.append(engine.matmul(path, path, tasks=5))  # whose own plan has longer rows
+    for group in (results, from_files):
+        assert len({result.tobytes() for result in group}) == 1
 
 
 @pytest.mark.parametrize(

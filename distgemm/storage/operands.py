@@ -144,6 +144,8 @@ class ArrayOperand(Operand):
             self.spans.append(Span(mapping.inode, range(low + shift, high + shift)))
 
     def open(self, writable: bool = False) -> Access:
+        if self.file is not None and self.file.modified_ns is not None:
+            return self.file.open()  # which notices a change
         return ArrayAccess(self.array)
 
     def direct(self, writable: bool = False) -> Store | None:

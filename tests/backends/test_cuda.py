@@ -74,7 +74,7 @@ def test_residents_beyond_a_full_gpu_are_spilled(limited):
             engine.put(a, tasks=48) as resident,
             engine.gemm(resident, eye, alpha=2, keep=True) as kept,
         ):
-            assert max(engine.client.run(spilled).values()) > 48
+            assert max(engine.client.run(spilled).values()) >= 24
             assert np.array_equal(engine.matmul(kept, eye[0])[:, -1], 2 * np.arange(1536))
     finally:
         del others

@@ -16,7 +16,6 @@ import scipy.sparse
 
 import distgemm as dg
 from distgemm import BlockEll
-from distgemm.request import make_request
 from distgemm.sparse.operands import as_block_ell
 from tests.support import assert_close, random, saved, wide
 
@@ -49,13 +48,14 @@ def test_format_version_1_opens(tmp_path, mmap):
 
 
 @pytest.mark.parametrize("flag", ["N", "T"])
-def test_workers_need_nothing_of_the_client_but_the_paths(engine, matrix, rng, tmp_path, flag):
+def test_workers_need_nothing_of_the_client_but_the_paths(
+    engine, matrix, rng, tmp_path, flag, monkeypatch
+):
     matrix.save(tmp_path / "m")
     dense = wide(matrix.to_dense()).T if flag == "T" else wide(matrix.to_dense())
     b = random(rng, (dense.shape[1], 9))
     operands = [tmp_path / "m", saved(tmp_path / "b.npy", b)]
-    inputs = make_request("spmm", operands, {"trans_a": flag}).inputs()
-    assert not any(operand.needs_client for operand in inputs)
+    monkeypatch.setattr(engine._crew.lender, "_copy", None)
     engine.spmm(*operands, trans_a=flag, out=tmp_path / "c.npy", tasks=5)
     assert_close(np.load(tmp_path / "c.npy"), dense @ b, "f4")
 
