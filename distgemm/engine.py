@@ -3,6 +3,7 @@
 import contextlib
 import math
 import numbers
+import os
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from distributed import Client
 
+from distgemm import signals
 from distgemm.chunks import Chunks
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import DoesNotFit, InvalidInput
@@ -22,7 +24,7 @@ from distgemm.monitor.progress import ProgressBar, is_terminal
 from distgemm.operations import Operations
 from distgemm.ops.spmm import Spmm
 from distgemm.planning import plan as planning
-from distgemm.planning.planner import plan_for
+from distgemm.planning.planner import plan_within
 from distgemm.request import RUN_OPTIONS, Request, is_sparse, make_request, resolve_operand
 from distgemm.resident import Resident, ResidentOperand, pieces_of
 from distgemm.runtime.connection import connect
@@ -53,7 +55,8 @@ class Engine(Operations):
         memory_limit: Working memory of one worker, in bytes or as in "4GiB".
         host_memory_limit: Staging memory of one worker.
         wait_seconds: How long to wait for workers, at the start and when all have been lost.
-        protocol: Dask's protocol in an embedded cluster, "tcp" or "ucx".
+        protocol: Dask's protocol in an embedded cluster: "tcp", which is under TLS, or "ucx".
+        silence_seconds: How long a worker may be silent before it is given up.
     """
 
     def __init__(
@@ -66,8 +69,11 @@ class Engine(Operations):
         *,
         wait_seconds: float = 120,
         protocol: str | None = None,
+        silence_seconds: float = 25,
     ) -> None:
-        wishes = _wishes(backend, workers, memory_limit, host_memory_limit, wait_seconds)
+        wishes = _wishes(
+            backend, workers, memory_limit, host_memory_limit, wait_seconds, silence_seconds
+        )
         self.last_report: Report | None = None
         with contextlib.ExitStack() as cleanup:
             self._crew = connect(cluster, wishes, protocol, cleanup)
@@ -113,9 +119,9 @@ class Engine(Operations):
             if block_size not in (None, sparse and sparse[0].block_size):
                 raise InvalidInput(f"block_size does not match a, {a!r}; leave it out")
         elif block_size is not None or is_sparse(a):
-            from distgemm.sparse.operands import as_block_ell, taken_apart
+            from distgemm.sparse.operands import taken_apart
 
-            source, spec, rebuilt = taken_apart(as_block_ell("a", a, block_size))
+            source, spec, rebuilt = taken_apart(a, block_size)
             sparse = (spec, rebuilt)
         else:
             source = resolve_operand("a", a)
@@ -155,7 +161,9 @@ class Engine(Operations):
 
         def planned(**changes: int) -> planning.Plan:
             changed = replace(hardware, **changes)  # type: ignore[arg-type]
-            return plan_for(request.op, request.pattern, changed, request.tasks, locations)
+            return plan_within(
+                request.op, request.pattern, changed, request.tasks, locations, request.verifies
+            )
 
         if request.is_lazy:  # a tile's operands are all in memory at once
             size = sum(port.nbytes for port in request.op.inputs)
@@ -186,7 +194,7 @@ class Engine(Operations):
 
     def _job(self, request: Request, plan: planning.Plan | None = None) -> Job:
         self._check(request.residents)
-        inputs, op = request.inputs(), request.op
+        inputs, op, plan = request.inputs(), request.op, plan and plan.verified(request.verifies)
         if request.is_lazy:
             from distgemm.lazy.graph import lazy_result  # dask.array is slow to load
 
@@ -199,7 +207,8 @@ class Engine(Operations):
         if request.progress or (request.progress is None and is_terminal()):
             expected_long = request.progress or plan.predicted_seconds > _LONG_JOB_SECONDS
             listeners.append(ProgressBar(0 if expected_long else _LONG_JOB_SECONDS))
-        do = partial(Execution.compute, plan=plan, inputs=inputs, output=output)
+        options = {"tasks": request.tasks, "verify": request.verifies}
+        do = partial(Execution.compute, plan=plan, inputs=inputs, output=output, options=options)
         return Job(self._crew, Work(op.name, plan.tasks, inputs, do, plan), request.name, listeners)
 
     def _kept(self, size: int, sparse: Any = None) -> Kept:
@@ -220,7 +229,9 @@ class Engine(Operations):
 
     def _run(self, request: Request, plan: planning.Plan | None = None) -> Any:
         job = self._job(request, plan)
-        self._see_through(job, remembered=not request.is_lazy)
+        writes_file = isinstance(request.keywords.get("out"), str | os.PathLike)
+        with signals.exiting_on(signals.STOPPING if writes_file else ()):
+            self._see_through(job, remembered=not request.is_lazy)
         return job.result()
 
     def _aside(self, work: Work) -> Any:
@@ -230,18 +241,22 @@ class Engine(Operations):
         return job.result()
 
     def _copy(self, name: str, source: Operand, chunks: Chunks, output: Output | Kept) -> Any:
-        do = partial(Execution.copy, name=name, source=source, chunks=chunks, output=output)
+        do = partial(Execution.copy, name=name, inputs=[source], chunks=chunks, output=output)
         return self._aside(Work(name, chunks.count, [source], do))
 
     def _get(self, source: ResidentOperand, out: Any) -> Any:
         self._check()
         return self._copy("get", source, source.chunks, resolve_output(out, source.spec, ()))
 
+    def _mend(self, operand: ResidentOperand) -> None:
+        do = partial(Execution.mend, subject=operand.subject, holding=operand.holding)
+        self._aside(Work("mend", 0, [operand], do))
+
     def _outlast_graph(self, operands: Sequence[Operand]) -> None:
         """A graph that is sent to the cluster takes along only where its Residents are."""
         residents = [operand for operand in operands if isinstance(operand, ResidentOperand)]
         if residents and not self._closed:
-            self._crew.outlast_pending([operand.holding for operand in residents])
+            self._crew.link.outlast_pending([operand.holding for operand in residents])
 
     def _run_tile(
         self, plan: planning.Plan, inputs: Sequence[Operand], output: Output, turn: int
@@ -281,12 +296,19 @@ class Plan(planning.Plan):
 
 
 def _wishes(
-    backend: Any, workers: Any, memory_limit: Any, host_memory_limit: Any, wait_seconds: Any
+    backend: Any,
+    workers: Any,
+    memory_limit: Any,
+    host_memory_limit: Any,
+    wait_seconds: Any,
+    silence_seconds: Any,
 ) -> Wishes:
     if backend not in BACKENDS:
         raise InvalidInput(f"backend is {backend!r}; choose one of {', '.join(BACKENDS)}")
     if not isinstance(wait_seconds, numbers.Real) or not 0 < float(wait_seconds) < math.inf:
         raise InvalidInput(f"wait_seconds is {wait_seconds!r}; give a positive number")
+    if not isinstance(silence_seconds, numbers.Real) or not 1 <= float(silence_seconds) <= 86400:
+        raise InvalidInput(f"silence_seconds is {silence_seconds!r}; give a number from 1 to 86400")
     host_bytes = None
     if host_memory_limit is not None:
         host_bytes = parse_bytes("host_memory_limit", host_memory_limit)
@@ -301,4 +323,5 @@ def _wishes(
         memory_bytes=None if memory_limit is None else parse_bytes("memory_limit", memory_limit),
         host_memory_bytes=host_bytes,
         wait_seconds=float(wait_seconds),
+        silence_seconds=float(silence_seconds),
     )

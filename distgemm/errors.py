@@ -25,5 +25,21 @@ class PiecesLost(JobFailed):
     """Data that the job needs was on a worker that has left."""
 
 
+class ClusterLost(JobFailed):
+    """The scheduler, or every worker, has gone."""
+
+
+class WorkerBroken(JobFailed):
+    """The worker's device fails whatever it is given, until its process is restarted."""
+
+
+class WorkerUnfit(JobFailed):
+    """The worker cannot do this job, although another may."""
+
+
+class WrongResult(WorkerUnfit):
+    """A tile has failed its check again when it was recomputed."""
+
+
 class JobCancelled(JobFailed):
     """The job was stopped by `Job.cancel` or by closing its engine."""

@@ -1,8 +1,10 @@
 """What happens to a job. Reports and progress bars are fed by these events alone."""
 
 import json
+import operator
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeAlias
 
 from distgemm.units import format_bytes, format_count, format_rate, format_seconds, printable
@@ -17,6 +19,7 @@ class JobStarted:
     precision: str
     tasks: int
     flops: int
+    verified: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,25 @@ class Usage:
     peak_bytes: int
     relayed_bytes: int
     peer_bytes: int
+    retries: int = 0  # by the worker itself: for lack of memory, or of a tile that was wrong
+    shrunk: bool = False  # whether it was summed in smaller steps than planned
+    mismatches: int = 0  # tiles that were wrong at first
+    recomputed: int = 0  # tiles, be it only to make sure
+
+    def __add__(self, other: "Usage") -> "Usage":
+        sums = Usage(*map(operator.add, vars(self).values(), vars(other).values()))
+        peak_bytes = max(self.peak_bytes, other.peak_bytes)
+        return replace(sums, peak_bytes=peak_bytes, shrunk=self.shrunk or other.shrunk)
+
+
+@dataclass(frozen=True)
+class JobResumed:
+    """It goes on from a journal, under the plan that it began with."""
+
+    job: str
+    tasks: int  # of that plan
+    tasks_done: int
+    tiles_done: int
 
 
 @dataclass(frozen=True)
@@ -40,11 +62,21 @@ class TaskDone:
 
 @dataclass(frozen=True)
 class TaskLost:
-    """A task's worker left before it finished, or with its result. The task will run again."""
+    """A task failed, or its worker left before it finished or with its result. It runs again."""
 
     job: str
     task: int
     worker: str
+    cause: str
+    mismatch: bool = False  # whether the worker kept getting a tile wrong
+
+
+@dataclass(frozen=True)
+class PiecesRebuilt:
+    """Pieces of a resident operand were lost, and have been made again."""
+
+    job: str
+    pieces: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +86,7 @@ class JobEnded:
     seconds: float
 
 
-Event: TypeAlias = JobStarted | TaskDone | TaskLost | JobEnded
+Event: TypeAlias = JobStarted | JobResumed | TaskDone | TaskLost | PiecesRebuilt | JobEnded
 Listener: TypeAlias = Callable[[Event], None]
 
 
@@ -77,6 +109,12 @@ class Report:
     peak_bytes: int
     relayed_bytes: int = 0
     peer_bytes: int = 0
+    tiles_resumed: int = 0
+    tasks_shrunk: int = 0
+    pieces_rebuilt: int = 0
+    verified: bool = False
+    tiles_recomputed: int = 0
+    mismatches: dict[str, int] = field(default_factory=dict, hash=False)  # by worker
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -85,12 +123,25 @@ class Report:
         return json.dumps(self.to_dict(), indent=2)
 
     def __str__(self) -> str:
+        notes = {
+            f"{format_count(self.tiles_resumed, 'tile')} resumed": self.tiles_resumed,
+            f"{self.retries} retried": self.retries,
+            f"{format_count(self.tasks_shrunk, 'task')} in smaller steps for lack of memory": (
+                self.tasks_shrunk
+            ),
+            f"{format_count(self.pieces_rebuilt, 'resident piece')} rebuilt": self.pieces_rebuilt,
+            "verified": self.verified,
+            **{
+                f"{format_count(count, 'wrong tile')} from {printable(worker)} recomputed": count
+                for worker, count in self.mismatches.items()
+            },
+        }
         return (
             f"{printable(self.name or self.op)}: {format_seconds(self.seconds)}, "
             f"{format_rate(self.flops, self.seconds)}, {format_count(self.tasks, 'task')} on "
             f"{format_count(self.workers, self.backend + ' worker')}, "
             f"{format_bytes(self.traffic_bytes)} moved, peak {format_bytes(self.peak_bytes)}"
-        )
+        ) + "".join(f"; {note}" for note, applies in notes.items() if applies)
 
 
 class Tally:
@@ -99,20 +150,26 @@ class Tally:
     def __init__(self) -> None:
         self.report: Report | None = None
         self._workers: set[str] = set()
-        self._tasks: set[int] = set()
         self._usages: list[Usage] = []
-        self._retries = 0
+        self._mismatches: Counter[str] = Counter()
+        self._retries = self._rebuilt = 0
 
     def __call__(self, event: Event) -> None:
         match event:
             case JobStarted():
-                self._start = event
+                self._start, self._resumed = event, JobResumed(event.job, event.tasks, 0, 0)
+            case JobResumed():
+                self._resumed = event
             case TaskDone():
                 self._workers.add(event.worker)
-                self._tasks.add(event.task)
+                self._retries += event.usage.retries
+                self._mismatches[event.worker] += event.usage.mismatches
                 self._usages.append(event.usage)
             case TaskLost():
                 self._retries += 1
+                self._mismatches[event.worker] += event.mismatch
+            case PiecesRebuilt():
+                self._rebuilt += event.pieces
             case JobEnded(state="done"):
                 self.report = Report(
                     op=self._start.op,
@@ -120,8 +177,8 @@ class Tally:
                     backend=self._start.backend,
                     precision=self._start.precision,
                     workers=len(self._workers),
-                    tasks=self._start.tasks,
-                    tasks_resumed=self._start.tasks - len(self._tasks),
+                    tasks=self._resumed.tasks,
+                    tasks_resumed=self._resumed.tasks_done,
                     retries=self._retries,
                     flops=self._start.flops,
                     seconds=event.seconds,
@@ -130,4 +187,10 @@ class Tally:
                     peak_bytes=max((usage.peak_bytes for usage in self._usages), default=0),
                     relayed_bytes=sum(usage.relayed_bytes for usage in self._usages),
                     peer_bytes=sum(usage.peer_bytes for usage in self._usages),
+                    tiles_resumed=self._resumed.tiles_done,
+                    tasks_shrunk=sum(usage.shrunk for usage in self._usages),
+                    pieces_rebuilt=self._rebuilt,
+                    verified=self._start.verified,
+                    tiles_recomputed=sum(usage.recomputed for usage in self._usages),
+                    mismatches=dict(+self._mismatches),
                 )

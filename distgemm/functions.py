@@ -24,7 +24,8 @@ class _Functions(Operations):
             return engine._run(request)
         # Bad input is refused before any worker starts.
         output = None if request.keeps or request.is_lazy else request.output()
-        if request.keeps or request.tasks > 1 or not inline.is_small(request.op):
+        wants_workers = request.keeps or request.verifies or request.tasks > 1
+        if wants_workers or not inline.is_small(request.op):
             return _default_engine()._run(request)
         if output is None:
             from distgemm.lazy.graph import lazy_result

@@ -40,6 +40,12 @@ def within(part: Box, box: Box) -> Box:
     return tuple(whole[cut.start : cut.stop] for cut, whole in zip(part, box, strict=True))
 
 
+def relative(part: Box, box: Box) -> Box:
+    """The reverse of `within`."""
+    pairs = zip(part, box, strict=True)
+    return tuple(range(cut.start - whole.start, cut.stop - whole.start) for cut, whole in pairs)
+
+
 def swap_last(items: Sequence[int]) -> Shape:
     return (*items[:-2], items[-1], items[-2])
 

@@ -26,8 +26,7 @@ from distgemm.storage.outputs import Output
 from distgemm.storage.patterns import PatternOperand
 from distgemm.units import parse_count
 
-RUN_OPTIONS = ("out", "keep", "zarr_format", "name", "progress")  # any plan serves these
-_UNAVAILABLE = ("verify",)
+RUN_OPTIONS = ("out", "keep", "zarr_format", "name", "progress", "verify")  # any plan serves these
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,10 @@ class Request:
     @property
     def keeps(self) -> bool:
         return bool(self.keywords.get("keep"))
+
+    @property
+    def verifies(self) -> bool:
+        return bool(self.keywords.get("verify"))
 
     @property
     def is_lazy(self) -> bool:
@@ -114,9 +117,7 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
     """Of dense operands it reads shapes and types only, however large they are."""
     entry = operation(name)
     operand_names, required, parameters = _signature(name)
-    _check_names(
-        name, keywords, (*operand_names, *parameters, *RUN_OPTIONS, "tasks", *_UNAVAILABLE)
-    )
+    _check_names(name, keywords, (*operand_names, *parameters, *RUN_OPTIONS, "tasks"))
     given = dict(zip(operand_names, arguments, strict=False))
     if len(arguments) > len(operand_names) or given.keys() & keywords.keys():
         raise InvalidInput(
@@ -186,12 +187,9 @@ def _check_names(name: str, keywords: Mapping[str, Any], valid: Sequence[str]) -
 
 
 def _check_options(options: Mapping[str, Any]) -> None:
-    for key in _UNAVAILABLE:
-        if options.get(key):
-            raise InvalidInput(f"{key} is not available in this version of distgemm; leave it out")
     if not isinstance(options.get("name"), str | None):
         raise InvalidInput(f"name is {options['name']!r}; give a string")
-    for key in ("progress", "keep"):
+    for key in ("progress", "keep", "verify"):
         if not isinstance(options.get(key), int | np.bool_ | None):
             raise InvalidInput(f"{key} is {options[key]!r}; give True, False or None")
     if options.get("keep") and options.get("out") is not None:

@@ -3,6 +3,8 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from distgemm.chunks import Chunks
@@ -11,8 +13,9 @@ from distgemm.errors import InvalidInput
 from distgemm.geometry import Shape, ceil_div, round_up
 from distgemm.ops.pattern import SparseSpec
 from distgemm.runtime.claims import Holding
+from distgemm.runtime.lineage import MOST_DEPTH, Lineage
 from distgemm.storage.base import Access, Store
-from distgemm.storage.operands import Desk, Operand
+from distgemm.storage.operands import Desk, Operand, Source
 from distgemm.units import GiB, MiB, format_bytes, format_shape
 
 # A GPU multiplies a large piece where it lies. On a host, Dask spills and moves small ones best.
@@ -95,8 +98,19 @@ class ResidentOperand(Operand):
     def open(self, writable: bool = False) -> Access:
         raise InvalidInput(f"{self.name} is a Resident of a closed engine; put it on another")
 
+    def stamp(self) -> str | None:
+        return self.holding.trace.lineage.fingerprint
+
+    def source(self) -> Source | None:
+        engine, trace = self.engine, self.holding.trace
+        if trace.lineage.depth >= MOST_DEPTH:
+            trace = replace(trace, lineage=Lineage(fingerprint=trace.lineage.fingerprint))
+        name = "a Resident that it came from"
+        return Source(lambda: ResidentOperand(name, engine, trace.holding()), trace.lineage.depth)
+
     def portable(self) -> Store:
         self._check()
+        self.engine._mend(self)
         return self.holding.store
 
     @contextlib.contextmanager
@@ -107,15 +121,16 @@ class ResidentOperand(Operand):
 
     @contextlib.contextmanager
     def offer(self, desk: Desk, writable: bool = False) -> Iterator[Store]:
-        yield self.holding.store
+        yield desk.tracker.track(partial(desk.tracker.mend, self.subject, self.holding))
+
+    @property
+    def subject(self) -> str:
+        return self.name if " " in self.name else f"{self.name} is a Resident that"
 
     def _check(self) -> None:
-        subject = self.name if " " in self.name else f"{self.name} is a Resident that"
         if self.holding.freed:
             how = "was freed when its engine closed" if self.engine._closed else "has been freed"
-            raise InvalidInput(f"{subject} {how}; put it or compute it again")
-        if self.holding.lost:
-            raise InvalidInput(f"{subject} was lost with a worker; put it or compute it again")
+            raise InvalidInput(f"{self.subject} {how}; put it or compute it again")
 
 
 def pieces_of(spec: Spec, backend: str, workers: int, least: int) -> Chunks:

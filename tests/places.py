@@ -157,7 +157,8 @@ def run(rng, engine, directory, op, operands, exact, dtype, **options):
     places = Places(rng, directory, engine)
     placed = [None if x is None else places.operand(x) for x in operands]
     options |= places.result(exact.shape, dtype)
-    way = rng.random()
+    way, engine.last_report = rng.random(), None
+    options["verify"] = bool(rng.random() < 0.5)
     if way < 0.15 and not options.get("keep"):
         result = getattr(dg, op)(*placed, **options)
     elif way < 0.3:
@@ -167,7 +168,10 @@ def run(rng, engine, directory, op, operands, exact, dtype, **options):
         if way < 0.42:
             result = run_in_parts(engine, op, placed, options, int(rng.integers(2, 5)))
         else:
-            result = run_with_cuts(engine, op, placed, options, random_cuts(rng))
+            cuts, share = random_cuts(rng), pick(rng, [1, 1, 1, 0.5, 0.2])
+            result = run_with_cuts(engine, op, placed, options, cuts, share)
+    # A check that was itself wrong would be overruled by the host, but not without this.
+    assert engine.last_report is None or not engine.last_report.tiles_recomputed
     assert "out" not in options or result is options["out"]
     got = values_of(result, rng, engine)
     for before, after in zip(operands, placed, strict=True):

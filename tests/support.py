@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from distgemm.ops.sparse_scheme import Stepping
-from distgemm.planning import slots, sparse_search
+from distgemm.planning import shrinking, slots, sparse_search
 from distgemm.planning.cuts import Grid, Order
 from distgemm.planning.plan import plan_from
 from distgemm.planning.planner import plan_in_parts
@@ -83,15 +83,25 @@ def saved(path, array):
     return path
 
 
-def run_with_cuts(engine, op, operands, options, choose):
+def run_with_cuts(engine, op, operands, options, choose, share=1):
     """Run an operation under the cuts that `choose(op, hardware)` returns."""
     request, hardware = make_request(op, operands, options), engine._crew.hardware()
     if op == "spmm":
         pattern = request.specs["a"].pattern(request.op.transposed)
         chosen = choose(request.op, hardware, pattern)
-        return engine._run(request, sparse_search.plan_from(chosen, hardware, request.tasks))
+        return engine._run(
+            request, within(sparse_search.plan_from(chosen, hardware, request.tasks), share)
+        )
     plan = plan_from(choose(request.op, hardware), hardware, hardware.workers, request.tasks)
-    return engine._run(request, plan)
+    return engine._run(request, within(plan, share))
+
+
+def within(plan, share):
+    """Its workers have only this share of the memory that it needs, if they can make do."""
+    size = int(plan.workspace_bytes * share)
+    if share == 1 or not plan.tasks or shrinking.fitted(plan.verified().cuts, size) is None:
+        return plan
+    return replace(plan, hardware=replace(plan.hardware, memory_bytes=size))
 
 
 def run_in_parts(engine, op, operands, options, count):

@@ -206,7 +206,7 @@ def test_a_cancelled_job_leaves_nothing_behind(limited, request):
 
 
 def test_a_graph_on_the_cluster_keeps_its_resident_alive(own, monkeypatch):
-    monkeypatch.setattr("distgemm.runtime.crew._SUBMIT_SECONDS", 0.2)
+    monkeypatch.setattr("distgemm.runtime.link._SUBMIT_SECONDS", 0.2)
     slow = dask.array.ones((8, 8)).map_blocks(lambda x: time.sleep(0.6) or x, meta=np.ones((0, 0)))
     future = own.client.compute(own.matmul(slow, own.put(np.ones((8, 8)))))
     gc.collect()
@@ -246,10 +246,9 @@ def test_what_a_killed_worker_had_kept_is_computed_again(rng):
             job._execution._emit = listen
             engine._see_through(job)
             assert job.result().get().tobytes() == undisturbed.tobytes()
-            assert (job.report.retries > 0, job.report.tasks_resumed) == (True, 0)
+            assert (job.report.retries > 0 or after == whole.tasks) and not job.report.tasks_resumed
             assert job.report.seconds < 25  # Dask's own wait for a dead worker is 30
-            with pytest.raises(dg.InvalidInput, match="a is a Resident that was lost with a"):
-                engine.matmul(lost, a.T)
+            assert np.array_equal(lost.get(), a)
             lost.free()
             job.result().free()
             wait_until(lambda: not held(engine.client) and not engine.client.futures, 20)

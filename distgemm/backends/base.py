@@ -8,6 +8,7 @@ from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Shape
 from distgemm.ops.arithmetic import Limb
 from distgemm.ops.base import Abilities
+from distgemm.ops.projection import Tolerance
 from distgemm.ops.windows import Window
 from distgemm.regions import Region
 
@@ -131,6 +132,38 @@ class Calculator(Protocol):
 
         It takes the back end's `block_factors`, and contiguous arrays.
         """
+
+    def project(
+        self,
+        out: Array,
+        x: Array,
+        v: Array,
+        scale: complex = 1,
+        add: bool = False,
+        *,
+        minus: Array = None,
+        conjugate: bool = False,
+    ) -> None:
+        """`out[*row] = scale * the sum over t of (x - minus)[*row, t] * v[*row, t]`, or add that.
+
+        `out` and `v` have a last axis of lanes, as ops/projection.py says. Axes of length 1
+        broadcast. Only integers have a `minus`.
+        """
+
+    def project_blocks(
+        self,
+        out: Array,
+        blocks: Array,
+        v: Array,
+        segments: Array,
+        columns: Array,
+        scale: complex,
+        conjugate: bool,
+    ) -> None:
+        """Add the same for each segment's blocks. `out` and `v` are (matrix, block, row, lane)."""
+
+    def judge(self, verdict: Array, sums: Array, x: Array, v: Array, tolerance: Tolerance) -> None:
+        """Compare the projection of `x` with `sums`, into the words of a `Verdict`, which are 0."""
 
     def close(self) -> None: ...
 

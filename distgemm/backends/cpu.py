@@ -11,7 +11,7 @@ import psutil
 from distributed.system import MEMORY_LIMIT
 
 from distgemm import dtypes
-from distgemm.backends import cpu_sparse, cpu_windows
+from distgemm.backends import cpu_projection, cpu_sparse, cpu_windows
 from distgemm.backends.base import Device
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Shape, index, is_transposed, split
@@ -145,6 +145,25 @@ class CpuCalculator:
 
     def multiply_blocks(self, *_: Any, **__: Any) -> None:
         raise AssertionError("on a CPU every sparse product is gathered")
+
+    def project(
+        self,
+        out: HostArray,
+        x: HostArray,
+        v: HostArray,
+        scale: complex = 1,
+        add: bool = False,
+        *,
+        minus: HostArray | None = None,
+        conjugate: bool = False,
+    ) -> None:
+        cpu_projection.project(out, x, v, scale, add, minus, conjugate)
+
+    def project_blocks(self, *arguments: Any) -> None:
+        cpu_projection.project_blocks(*arguments)
+
+    def judge(self, *arguments: Any) -> None:
+        cpu_projection.judge(*arguments)
 
     def close(self) -> None:
         pass

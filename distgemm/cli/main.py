@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import click
 
+from distgemm import signals
 from distgemm.cli import bench, convolutions, demo, plan, products, sparse
 from distgemm.cli.printing import tell
 from distgemm.errors import DistgemmError, JobFailed
@@ -28,11 +29,13 @@ for command in (*_OPERATIONS, plan.plan, bench.bench, demo.demo):
 
 def main() -> NoReturn:
     warnings.showwarning = _show_warning
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _terminate)
     try:
-        status = program.main(prog_name="distgemm", standalone_mode=False)
+        with signals.exiting_on((*signals.STOPPING, signal.SIGHUP)):
+            status = program.main(prog_name="distgemm", standalone_mode=False)
+    except SystemExit as stop:
+        if stop.code == signals.STOPPED:
+            tell("distgemm: stopped by a signal; run the same command to go on")
+        raise
     except click.ClickException as error:
         error.show()
         status = BAD_INPUT
@@ -46,11 +49,6 @@ def main() -> NoReturn:
         tell(f"distgemm: error: {error}")
         status = FAILED
     sys.exit(status or 0)
-
-
-def _terminate(number: int, _: object) -> NoReturn:
-    """Leave by an exception, so that the job stops and its partial file is removed."""
-    raise SystemExit(128 + number)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -17,6 +17,9 @@ job_options = options.together(
         click.option("--out-dtype", metavar="TYPE", help="The result's type, as float32."),
         click.option("--precision", metavar="NAME", help="full (the default), tf32 or 3m."),
         click.option("--tasks", type=int, metavar="N", help="Cut into at least this many tasks."),
+        click.option(
+            "--verify", is_flag=True, default=None, help="Check every tile by a random projection."
+        ),
         click.option("--name", help="A label for the progress bar and the report."),
         options.engine,
         click.option("--report", metavar="FILE", help="Write the report, or the plan, as JSON."),

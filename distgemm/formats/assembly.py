@@ -17,9 +17,10 @@ import numpy as np
 
 from distgemm.chunks import Chunks
 from distgemm.dtypes import HostArray
+from distgemm.errors import JobFailed
 from distgemm.geometry import Box, index, shape_of, within
 from distgemm.regions import Region, resolved
-from distgemm.storage import wire
+from distgemm.storage import replacing, wire
 from distgemm.storage.base import Access
 from distgemm.units import MiB
 
@@ -39,9 +40,11 @@ class Assembler(Access):
         chunks: Chunks,
         store: Callable[[Box, HostArray], None],
         client: tuple[Chunks, Access] | None = None,
+        directory: str | None = None,
     ) -> None:
         """A worker gives `client`: the tiles, and where to send a chunk that several meet."""
         self._chunks, self._store, self._client = chunks, store, client
+        self._directory = directory  # that holds the chunks
         self.grain = shape_of(chunks.box(0)) if chunks.count else None
         self._unfinished: dict[int, _Unfinished] = {}
         self._memory_bytes = self._file_end = 0
@@ -64,6 +67,14 @@ class Assembler(Access):
         if whole:  # they form a box, and one call stores them all
             part = tuple(range(a.start, b.stop) for a, b in zip(whole[0], whole[-1], strict=True))
             self._store(within(part, box), source[index(part)])
+
+    def sync(self) -> None:
+        try:
+            if self._directory is not None:
+                replacing.sync(self._directory)
+        except OSError as error:
+            problem = replacing.advised(error)
+            raise JobFailed(f"{self._directory} cannot be written: {problem}") from None
 
     def close(self) -> None:
         """What is left belongs to a task that failed, or repeats a chunk that has been stored."""

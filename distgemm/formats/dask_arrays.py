@@ -6,6 +6,7 @@ import pickle
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,9 @@ class DaskOperand(Operand):
         self._name, self.array, self.chunks = name, array, Chunks.of_lengths(array.chunks)
         self.spec = Spec(self.chunks.shape, dtypes.supported(name, array.dtype))
 
+    def stamp(self) -> str | None:
+        return ""  # its name stays the same when a file that it reads changes
+
     def frozen(self) -> Operand:
         return self
 
@@ -104,26 +108,32 @@ class DaskOperand(Operand):
                 with file.offer(desk) as store:
                     yield store
             return
-        by_key = {future.key: future for future in futures_of(persisted)}
+        by_key, name = {future.key: future for future in futures_of(persisted)}, persisted.name
         futures = [by_key[key] for key in flatten(persisted.__dask_keys__())]
         try:
-            for future in futures:
-                while not future.done():
+            yield desk.tracker.track(partial(self._located, desk, name, futures))
+        finally:
+            persisted = by_key = None  # type: ignore[assignment]
+            futures.clear()
+
+    def _located(self, desk: Desk, name: str, futures: list[Any]) -> PiecesStore:
+        """Waits for them. Dask computes again any that are lost."""
+        while True:
+            for number in range(len(futures)):
+                while not futures[number].done():
                     desk.check()
                     time.sleep(_POLL_SECONDS)
-                if future.status != "finished":
-                    error = future.exception() if future.status == "error" else None
-                    cause = (
-                        f"{type(error).__name__}: {error}" if error else f"it was {future.status}"
-                    )
+                if (status := futures[number].status) != "finished":
+                    error = futures[number].exception() if status == "error" else None
+                    cause = f"{type(error).__name__}: {error}" if error else f"it was {status}"
                     raise JobFailed(
                         f"{self._name}, a Dask array, cannot be computed: {cause}"
                     ) from error
-            holders = client.who_has(futures)
+            holders = desk.client.who_has(futures)
             found = [next(iter(holders[future.key]), "") for future in futures]
-            workers, numbers = np.unique(found, return_inverse=True)
-            yield PiecesStore(
-                persisted.name, self.chunks, self.spec.dtype, tuple(workers.tolist()), numbers, True
-            )
-        finally:
-            persisted = by_key = futures = future = None  # type: ignore[assignment]
+            if all(found):
+                workers, numbers = np.unique(found, return_inverse=True)
+                held = (tuple(workers.tolist()), numbers)
+                return PiecesStore(name, self.chunks, self.spec.dtype, *held, of_dask=True)
+            desk.check()
+            time.sleep(_POLL_SECONDS)

@@ -16,8 +16,8 @@ from distgemm.geometry import Shape, index, layout
 from distgemm.locations import Location, Road
 from distgemm.storage.base import Access, Store
 from distgemm.storage.files import FileStore
-from distgemm.storage.operands import FileOperand, Operand
-from distgemm.storage.origins import Origin
+from distgemm.storage.operands import FileOperand, Operand, Source
+from distgemm.storage.origins import Origin, stamp_of
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _UNCHUNKED_ELEMENTS = 1 << 19
@@ -133,6 +133,14 @@ class _Hdf5Operand(Operand):
         if not self._own:
             raise JobFailed("the HDF5 file of an operand has been closed; keep it open")
         return _reader(self._own, lambda: None)
+
+    def stamp(self) -> str | None:
+        if self._direct is None or (stamp := stamp_of(self._direct.path)) is None:
+            return None
+        return f"{stamp} {self._direct.name}"
+
+    def source(self) -> Source | None:
+        return None if self._direct is None else Source(lambda: self)
 
     def direct(self, writable: bool = False) -> Store | None:
         return self._direct

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import os
 import pickle
 import re
@@ -19,16 +20,20 @@ from distgemm.formats.cells import CellReader, cell_edges
 from distgemm.formats.extras import no_such_name, require
 from distgemm.geometry import Box, Shape, index
 from distgemm.locations import Location, Road
+from distgemm.storage import replacing
 from distgemm.storage.base import Access, Store
 from distgemm.storage.lent import EitherStore, LentStore
-from distgemm.storage.operands import Desk, Operand, Span
-from distgemm.storage.origins import Origin
+from distgemm.storage.operands import Desk, Operand, Source, Span
+from distgemm.storage.origins import Origin, stamp_of
 from distgemm.storage.site import Site
+from distgemm.units import GiB, MiB, format_bytes
 
 METADATA = {3: "zarr.json", 2: ".zarray"}
 # Under these, a URL means the same on every host, unless it names the host itself.
 _WORLDWIDE = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "adl", "oci", "http", "https"}
 _THIS_HOST = re.compile(r"localhost|//127\.|//0\.0\.0\.0|\[::1?\]", re.IGNORECASE)
+_PICKLE = re.compile("pickle", re.IGNORECASE)
+MOST_CHUNK_BYTES, _MOST_METADATA_BYTES = 64 * GiB, 256 * MiB
 
 
 def library(what: str) -> Any:
@@ -45,6 +50,12 @@ def opened(name: str, path: str) -> "ZarrOperand":
     """`path` is a directory or a URL."""
     source = f"{name}: {path}"
     zarr = library(source)
+    for file in (os.path.join(path, name) for name in (*METADATA.values(), ".zattrs")):
+        if os.path.exists(file) and not (
+            os.path.isfile(file) and os.path.getsize(file) <= _MOST_METADATA_BYTES
+        ):
+            limit = format_bytes(_MOST_METADATA_BYTES)
+            raise InvalidInput(f"{name}: {file} is not a file of at most {limit}; write it again")
     try:
         found = zarr.open(store=path, mode="r")
     except Exception as error:
@@ -106,6 +117,27 @@ def _probe(store: Any, directory: str | None) -> bool:
     return directory not in (None, os.getcwd())
 
 
+def _check_safe(source: str, array: Any) -> None:
+    """Reading a chunk would run what its codecs ask for, and allocate what its shape says."""
+    metadata = array.metadata.to_dict()
+    if _PICKLE.search(repr([metadata.get(key) for key in ("filters", "compressor", "codecs")])):
+        raise InvalidInput(
+            f"{source} is encoded with pickle, which could run any code; if you trust it, read it "
+            "with Zarr and store it with another codec"
+        )
+    with contextlib.suppress(NotImplementedError):
+        chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
+        index_bytes = (
+            16 * math.prod(array.shards or array.chunks) // max(1, math.prod(array.chunks))
+        )
+        if max(chunk_bytes, index_bytes) > MOST_CHUNK_BYTES:
+            raise InvalidInput(
+                f"{source} has chunks of {format_bytes(chunk_bytes)}, or shards whose index is as "
+                f"large as {format_bytes(index_bytes)}; the limit for each is "
+                f"{format_bytes(MOST_CHUNK_BYTES)}"
+            )
+
+
 def _protocols(store: Any) -> set[str]:
     protocol = getattr(getattr(store, "fs", None), "protocol", ())
     return {protocol} if isinstance(protocol, str) else set(protocol)
@@ -114,6 +146,7 @@ def _protocols(store: Any) -> set[str]:
 class ZarrOperand(Operand):
     def __init__(self, name: str, array: Any, written: bool = False) -> None:
         self._source = f"{name}, the Zarr array {array.store_path},"
+        _check_safe(self._source, array)
         self.spec = Spec(array.shape, dtypes.supported(name, array.dtype))
         if written and array.read_only:
             raise InvalidInput(f"{self._source} is read-only; open it in mode 'r+'")
@@ -133,6 +166,15 @@ class ZarrOperand(Operand):
                 path = type(array.store_path)(store, array.path)
                 inner = array._async_array
                 self._array = type(array)(type(inner)(inner.metadata, path))
+
+    def stamp(self) -> str | None:
+        if self._path is None:
+            return None
+        stamps = [stamp_of(path) for path in sorted(replacing.files_in(self._path))]
+        return None if None in stamps else repr((self.spec.shape, stamps))
+
+    def source(self) -> Source | None:
+        return None if self._path is None else Source(lambda: self)
 
     def tiled(self, tiling: Chunks) -> Operand:
         found = copy.copy(self)
@@ -201,7 +243,7 @@ def _access(
         try:
             array[index(box)] = values.view(array.dtype) if array.dtype.kind == "V" else values
         except OSError as error:
-            raise JobFailed(f"{source} cannot be written: {error}") from None
+            raise JobFailed(f"{source} cannot be written: {replacing.advised(error)}") from None
 
     def check() -> None:
         if origin is not None:
@@ -209,7 +251,7 @@ def _access(
 
     check()
     if writable:
-        return Assembler(Chunks.regular(array.shape, chunk), store, client)
+        return Assembler(Chunks.regular(array.shape, chunk), store, client, local_directory(array))
     edges = cell_edges(Spec(array.shape, array.dtype), chunk)
     return CellReader(
         source, Chunks.regular(array.shape, edges), lambda box: array[index(box)], check

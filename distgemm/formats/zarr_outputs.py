@@ -15,54 +15,62 @@ from distgemm import dtypes
 from distgemm.chunks import Chunks, grown
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput, JobFailed
-from distgemm.formats.zarr_arrays import METADATA, ZarrOperand, library, place_of
+from distgemm.formats.zarr_arrays import METADATA, ZarrOperand, library, opened, place_of
 from distgemm.geometry import Shape, ceil_div
 from distgemm.locations import Location, Road
 from distgemm.storage import replacing
 from distgemm.storage.operands import Operand
-from distgemm.storage.outputs import Output, copy, stand_in
+from distgemm.storage.outputs import Output, Replacing, copy, stand_in
+from distgemm.storage.replacing import Draft
 from distgemm.units import KiB, MiB
 
 _CHUNK_BYTES = (64 * KiB, 8 * MiB)
 _FINEST_DIVISION = 16  # of a tile's edge, for the sake of chunks that line up with uneven tiles
 
 
-class ZarrDirectory(Output):
-    """It is written under a hidden name, and takes the place of an earlier array when whole."""
-
-    location = Location(Road.FILE)
-
+class ZarrDirectory(Replacing):
     def __init__(self, out: Any, given: str, spec: Spec, zarr_format: int | None) -> None:
         self.result, self._spec = out, spec
         library(f"out: {given}")
-        self._path = replacing.check_writable("out", given.rstrip("/") or given)
-        self._groups = _groups_above(self._path)
+        self.path = replacing.check_writable("out", given.rstrip("/") or given)
+        self._groups = _groups_above(self.path)
         self._format = _format_of(given, zarr_format, self._groups, self._replaceable())
-        replacing.check_space(os.path.dirname(self._path), f"out, {spec},", spec.nbytes)
+        self.format = f"zarr{self._format}"
+        replacing.check_space(self.path, f"out, {spec},", spec.nbytes)
+
+    def fits(self, draft: Draft) -> bool:
+        try:
+            found = opened("out", draft.path).spec
+        except InvalidInput:
+            return False
+        return found == self._spec and not os.path.islink(draft.path)
 
     @contextlib.contextmanager
     def target(self, tiling: Chunks) -> Iterator[Operand]:
         with contextlib.ExitStack() as cleanup:
-            with _failing(self._path):
-                partial = cleanup.enter_context(replacing.partial_directory(self._path))
-                array = _create(partial, self._spec, tiling, self._format)
+            with _failing(self.path):
+                partial = cleanup.enter_context(replacing.partial_directory(self.path, self.draft))
+                if self.draft is not None and self.draft.begun:
+                    array = _reopened(partial)
+                else:
+                    array = _create(partial, self._spec, tiling, self._format)
             yield ZarrOperand("out", array, written=True).tiled(tiling)
-            with _failing(self._path):
+            with _failing(self.path):
                 self._replaceable()  # something else may have come to be there
-                replacing.put_directory_in_place(partial, self._path)
+                replacing.put_directory_in_place(partial, self.path)
         _consolidate(self._groups)
 
     def _replaceable(self) -> int | None:
         """The format of the array that is there now, if any."""
-        kind, found = _node(self._path)
-        if kind == "array" or not os.path.lexists(self._path):
+        kind, found = _node(self.path)
+        if kind == "array" or not os.path.lexists(self.path):
             return found
-        if os.path.isdir(self._path) and not os.listdir(self._path):
+        if os.path.isdir(self.path) and not os.listdir(self.path):
             return None
         what = (
             "a Zarr group; add the name of an array to it" if kind else "no Zarr array; remove it"
         )
-        raise InvalidInput(f"out: {self._path} is {what}, or choose another path")
+        raise InvalidInput(f"out: {self.path} is {what}, or choose another path")
 
 
 class ZarrUrl(Output):
@@ -180,6 +188,13 @@ def _create(store: str, spec: Spec, tiling: Chunks, form: int, overwrite: bool =
             overwrite=overwrite,
             config={"write_empty_chunks": True},  # to look for them costs a pass over the data
         )
+
+
+def _reopened(directory: str) -> Any:
+    for path in replacing.files_in(directory):
+        if path.endswith(".partial"):  # Zarr was writing it when the job was killed
+            os.unlink(path)
+    return library(directory).open_array(directory, mode="r+")
 
 
 def chunk_shape(spec: Spec, tiling: Chunks) -> Shape:

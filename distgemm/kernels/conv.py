@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from distgemm import dtypes
-from distgemm.backends.base import Array
+from distgemm.backends.base import Array, Backend
 from distgemm.dtypes import DType
 from distgemm.geometry import Box, Shape, ceil_div, layout, ordered_layout, round_up, shape_of
 from distgemm.kernels.base import EvenSteps, Kernel, Setting, Step
@@ -31,18 +31,16 @@ def conv_kernel(op: Conv, setting: Setting) -> Kernel:
     return (_FoldingKernel if op.transposed else _ExpandingKernel)(op, setting, scheme)
 
 
-class _ConvKernel(EvenSteps, ABC):
-    def __init__(self, op: Conv, setting: Setting, scheme: Direct | Lowering) -> None:
-        super().__init__(op, setting)
-        self._op, self._backend, self._calculator = op, setting.backend, setting.calculator
-        self._total_dtype = None if scheme.sums_in_output else scheme.total
-        self._total_buffer, *self._scratch = setting.scratch
-        self._taps = tuple(slide.taps for slide in op.slides)
+class ConvViews:
+    """Panels and tiles under the axes that this module uses."""
 
-    def prepare(self, port: int, panel: Array, spare: Array) -> Array:
+    def __init__(self, op: Conv, backend: Backend) -> None:
+        self._op, self._backend = op, backend
+
+    def panel(self, port: int, panel: Array) -> Array:
         op = self._op
         if port == 0:
-            return self._image(panel, op.depth)
+            return self.image(panel, op.depth)
         if port == 1 and op.transposed:
             return self._grouped(panel, op.depth).swapaxes(1, 2)
         if port == 1:
@@ -50,9 +48,34 @@ class _ConvKernel(EvenSteps, ABC):
         values = self._grouped(panel if panel.ndim else panel[None], op.space[-1])
         return values[(slice(None), None, slice(None), *(None for _ in op.slides))]
 
+    def _grouped(self, array: Array, each: int) -> Array:
+        """The first axis as (group, member). It holds whole groups of `each`, or part of one."""
+        groups = ceil_div(array.shape[0], each)
+        members = array.shape[0] // groups
+        shape, strides = (groups, members, *array.shape[1:]), array.strides
+        return self._backend.restride(array, shape, (members * strides[0], *strides))
+
+    def image(self, array: Array, each: int) -> Array:
+        spatial = range(1, array.ndim - 1) if self._op.channels_last else range(2, array.ndim)
+        channel = array.ndim - 1 if self._op.channels_last else 1
+        return self._grouped(array.transpose(channel, 0, *spatial), each).swapaxes(1, 2)
+
+
+class _ConvKernel(EvenSteps, ABC):
+    def __init__(self, op: Conv, setting: Setting, scheme: Direct | Lowering) -> None:
+        super().__init__(op, setting)
+        self._op, self._backend, self._calculator = op, setting.backend, setting.calculator
+        self._views = ConvViews(op, setting.backend)
+        self._total_dtype = None if scheme.sums_in_output else scheme.total
+        self._total_buffer, *self._scratch = setting.scratch
+        self._taps = tuple(slide.taps for slide in op.slides)
+
+    def prepare(self, port: int, panel: Array, spare: Array) -> Array:
+        return self._views.panel(port, panel)
+
     def step(self, step: Step, out: Array, panels: Sequence[Array]) -> None:
         op = self._op
-        total = out = self._image(out, op.space[-1])
+        total = out = self._views.image(out, op.space[-1])
         named = {port.name: panel for port, panel in zip(op.inputs, panels, strict=True)}
         if named["x"] is None:
             self._start(out, named.get("bias"))
@@ -72,18 +95,6 @@ class _ConvKernel(EvenSteps, ABC):
             self._calculator.fill(total, 0)
         else:
             self._calculator.combine(total, bias)
-
-    def _grouped(self, array: Array, each: int) -> Array:
-        """The first axis as (group, member). It holds whole groups of `each`, or part of one."""
-        groups = ceil_div(array.shape[0], each)
-        members = array.shape[0] // groups
-        shape, strides = (groups, members, *array.shape[1:]), array.strides
-        return self._backend.restride(array, shape, (members * strides[0], *strides))
-
-    def _image(self, array: Array, each: int) -> Array:
-        spatial = range(1, array.ndim - 1) if self._op.channels_last else range(2, array.ndim)
-        channel = array.ndim - 1 if self._op.channels_last else 1
-        return self._grouped(array.transpose(channel, 0, *spatial), each).swapaxes(1, 2)
 
     def _packed(self, buffer: Array, shape: Shape, dtype: DType, channels_last: bool) -> Array:
         """A slab or tile in `buffer`, after any leading axes."""

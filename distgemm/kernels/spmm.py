@@ -33,6 +33,11 @@ class SparseStep(Step):
     rounds: tuple[HostArray, ...]
 
 
+def fields_of(table: Array, blocks: int) -> tuple[Array, Array]:
+    """The column of each block, and the segments."""
+    return table[:blocks], table[blocks:].reshape(-1, SEGMENT_FIELDS)
+
+
 class SpmmKernel:
     alters_panels = False
 
@@ -140,7 +145,7 @@ class SpmmKernel:
         return limbs
 
     def _fused(self, out: Array, blocks: Array, b: Array, table: Array, step: SparseStep) -> None:
-        columns, segments = self._fields(table, blocks.shape[1])
+        columns, segments = fields_of(table, blocks.shape[1])
         start = 0
         for lengths in step.rounds:
             chosen = segments[start : start + len(lengths)]
@@ -152,7 +157,7 @@ class SpmmKernel:
         self, total: Array, blocks: Array, b: Array, table: Array, step: SparseStep
     ) -> None:
         block, width = self._op.block_size, total.shape[1]
-        columns, segments = self._fields(table, blocks.shape[1])
+        columns, segments = fields_of(table, blocks.shape[1])
         by_rows, b = (self._in_blocks(array) for array in (total, b))
         for cut, slots in self._batches(step.rounds):
             self._check()
@@ -192,9 +197,6 @@ class SpmmKernel:
             )
             self._calculator.take(spread, source[limb], segments, columns)
         return factor
-
-    def _fields(self, table: Array, blocks: int) -> tuple[Array, Array]:
-        return table[:blocks], table[blocks:].reshape(-1, SEGMENT_FIELDS)
 
     def _in_blocks(self, rows: Array) -> Array:
         return rows.reshape(*rows.shape[:-2], -1, self._op.block_size, rows.shape[-1])

@@ -1,9 +1,11 @@
-"""The kernel of each kind of operation."""
+"""The kernel and the checker of each kind of operation."""
 
 from collections.abc import Callable
 from typing import Any
 
+from distgemm.backends.base import Array
 from distgemm.kernels.base import Kernel, Setting
+from distgemm.kernels.checkers import Checker, ConvChecker, GemmChecker, SpmmChecker
 from distgemm.kernels.conv import conv_kernel
 from distgemm.kernels.gemm import GemmKernel
 from distgemm.kernels.spmm import SpmmKernel
@@ -17,6 +19,15 @@ _KERNELS: dict[type, Callable[[Any, Setting], Kernel]] = {
     Conv: conv_kernel,
     Spmm: SpmmKernel,
 }
+_CHECKERS: dict[type, Callable[..., Checker]] = {
+    Gemm: GemmChecker,
+    Conv: ConvChecker,
+    Spmm: SpmmChecker,
+}
+
+
+def make_checker(op: Op, setting: Setting, weights: Array, scratch: Array) -> Checker:
+    return _CHECKERS[type(op)](op, setting, weights, scratch)
 
 
 def make_kernel(op: Op, setting: Setting) -> Kernel:

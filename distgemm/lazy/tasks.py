@@ -152,7 +152,7 @@ class Multiplying(_Work):
             stores = tuple(Direct(as_store(feed)) for feed in feeds)
             limit = plan.hardware.memory_bytes
             order = Assignment(secrets.token_hex(8), stores, sink, plan.cuts, limit)
-            here.pipeline.run(order, range(item, item + 1), lambda: None)
+            here.pipeline.run(order, [range(item, item + 1)])
         else:
             with all_open(feeds, None) as sources:
                 return inline.compute(plan.op, sources, self._tile(item), plan.cuts.grid.step)

@@ -2,9 +2,10 @@
 
 import sys
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from distgemm.events import Event, JobEnded, JobStarted, TaskDone
+from distgemm.events import Event, JobEnded, JobResumed, JobStarted, TaskDone
 from distgemm.units import format_rate, printable
 
 if TYPE_CHECKING:
@@ -24,16 +25,18 @@ class ProgressBar:
         self._delay_seconds = delay_seconds
         self._bar: Progress | None = None
         self._finished: set[int] = set()
-        self._lines = -1
+        self._resumed, self._lines = 0, -1
 
     @property
     def _done(self) -> int:
-        return len(self._finished)
+        return self._resumed + len(self._finished)
 
     def __call__(self, event: Event) -> None:
         match event:
             case JobStarted():
                 self._job, self._start = event, time.perf_counter()
+            case JobResumed():
+                self._job, self._resumed = replace(self._job, tasks=event.tasks), event.tasks_done
             case TaskDone():
                 self._finished.add(event.task)
             case JobEnded():
@@ -44,8 +47,8 @@ class ProgressBar:
         if seconds < self._delay_seconds:
             return
         job, label = self._job, printable(self._job.name or self._job.op)
-        part = self._done / job.tasks if job.tasks else 1.0
-        rate = format_rate(job.flops * part, seconds) if self._done else ""
+        part, own = self._done / job.tasks if job.tasks else 1.0, len(self._finished)
+        rate = format_rate(job.flops * own / job.tasks, seconds) if own else ""
         if is_terminal():
             self._draw(label, rate)
         elif int(part * _LINES) > self._lines:
@@ -72,4 +75,4 @@ class ProgressBar:
             )
             self._row = self._bar.add_task(label, total=self._job.tasks, rate=rate)
             self._bar.start()
-        self._bar.update(self._row, completed=self._done, rate=rate)
+        self._bar.update(self._row, total=self._job.tasks, completed=self._done, rate=rate)

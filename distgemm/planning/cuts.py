@@ -8,6 +8,7 @@ from functools import cached_property
 
 from distgemm.chunks import Chunks
 from distgemm.geometry import Box, Shape, ceil_div, round_up
+from distgemm.ops import projection
 from distgemm.ops.base import Abilities, Footprint, Op, Overlap, Port
 
 ALIGNMENT_BYTES = 256  # of every buffer, as cuBLAS asks
@@ -145,6 +146,28 @@ class Cuts:
     output_slots: int
     library_bytes: int
     abilities: Abilities  # those that the footprint counts on; a worker may have more
+    portion: Shape | None = None  # in which a tile is formed bit by bit, for lack of memory
+    checked: bool = False  # whether each tile is verified
+
+    @property
+    def shape(self) -> Shape:
+        """The most that is formed at once."""
+        return self.portion or self.grid.tile
+
+    @property
+    def check_buffers(self) -> Shape:
+        """The weights, scratch, and the sums of each tile that can be under way."""
+        if not self.checked:
+            return ()
+        *shared, sums = projection.buffers(self.grid.op, self.shape, self.grid.step)
+        return (*shared, *[sums] * self.order.together**2)
+
+    def portions(self, tile: Box) -> list[Box]:
+        if self.portion is None:
+            return [tile]
+        pairs = zip(tile, self.portion, strict=True)
+        edges = ([cut[i : i + edge] for i in range(0, len(cut), edge)] for cut, edge in pairs)
+        return list(itertools.product(*edges))
 
     def boxes(self, tiles: range) -> Iterator[Box]:
         return (self.order.locate(self.grid, number) for number in tiles)
@@ -159,6 +182,8 @@ class Cuts:
             + self.output_slots * aligned(self.footprint.output)
             + sum(map(aligned, self.footprint.scratch))
             + aligned(self.library_bytes)
+            + sum(map(aligned, self.check_buffers))
+            + self.checked * self.output_slots * ALIGNMENT_BYTES  # for their verdicts
         )
 
 

@@ -2,9 +2,9 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from distgemm.chunks import Chunks
 from distgemm.geometry import Shape, round_up, shape_of
@@ -83,6 +83,15 @@ class Plan:
     @property
     def traffic_lower_bound_bytes(self) -> int:
         return traffic_lower_bound_bytes(self.op, self.hardware, self.workers, self.locations)
+
+    def verified(self, checked: bool = True) -> Self:
+        """The same with or without the check of each tile, and the memory for it."""
+        if checked == self.cuts.checked and all(checked == p.cuts.checked for p in self.parts):
+            return self
+        split = self.split and replace(
+            self.split, plans=tuple(plan.verified(checked) for plan in self.parts)
+        )
+        return replace(self, cuts=replace(self.cuts, checked=checked), split=split)
 
     def tiles_of(self, task: int) -> range:
         """A task is a run of the tiles' order."""

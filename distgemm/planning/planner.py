@@ -18,6 +18,7 @@ from distgemm.ops import parts
 from distgemm.ops.base import Op
 from distgemm.ops.pattern import Pattern
 from distgemm.ops.spmm import Spmm
+from distgemm.planning import shrinking
 from distgemm.planning.cost import DISPATCH_SECONDS
 from distgemm.planning.hardware import Hardware
 from distgemm.planning.plan import Plan, Split, make_plan, worth_waking
@@ -46,6 +47,27 @@ def plan_for(
     if count == 1:
         return _whole(op, pattern, hardware, least_tasks, locations)
     return plan_in_parts(op, pattern, hardware, count, least_tasks, locations)
+
+
+def plan_within(
+    op: Op,
+    pattern: Pattern | None,
+    hardware: Hardware,
+    least_tasks: int,
+    locations: Locations,
+    verified: bool,
+) -> Plan:
+    """The plan is the same with the check of its tiles, unless that has no room beside it."""
+    less = hardware
+    while True:
+        plan = plan_for(op, pattern, less, least_tasks, locations).verified(verified)
+        if not verified or not plan.tasks:
+            return plan
+        if all(shrinking.fits(part.cuts, hardware.memory_bytes) for part in plan.parts):
+            return replace(plan, hardware=hardware)
+        unchecked = plan.verified(False).workspace_bytes
+        room = hardware.memory_bytes * unchecked // plan.workspace_bytes
+        less = replace(less, memory_bytes=max(1, min(room, unchecked) * 15 // 16))
 
 
 def plan_in_parts(

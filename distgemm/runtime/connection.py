@@ -12,13 +12,15 @@ from typing import Any
 from distributed import Client
 
 from distgemm.errors import BackendUnavailable, InvalidInput
-from distgemm.runtime import gpus
+from distgemm.runtime import credentials, gpus
 from distgemm.runtime.crew import Crew, Wishes
 from distgemm.runtime.embedded import EmbeddedCluster, default_cpu_workers
 from distgemm.runtime.latency import send_at_once
+from distgemm.units import parse_count
 
+_MOST_EMBEDDED_WORKERS = 1024
 PROTOCOLS = ("tcp", "ucx")
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS, _CLOSE_SECONDS = 10, 5
 
 
 def connect(
@@ -28,8 +30,13 @@ def connect(
     if protocol not in (None, *PROTOCOLS):
         raise InvalidInput(f"protocol is {protocol!r}; choose one of {', '.join(PROTOCOLS)}")
     if cluster is None:
+        parse_count("workers", wishes.workers or 1, most=_MOST_EMBEDDED_WORKERS)
         _check_installed(protocol or "tcp")
-        return _embed(wishes, protocol or "tcp", cleanup)
+        if protocol == "ucx":
+            warnings.warn(
+                "UCX has no TLS, so any user of this host can use the cluster", stacklevel=3
+            )
+        return _embed(wishes, "ucx" if protocol == "ucx" else "tls", cleanup)
     if isinstance(cluster, Client):
         if cluster.asynchronous or cluster.status != "running":
             raise InvalidInput(
@@ -37,13 +44,15 @@ def connect(
             )
         client = cluster
     else:
-        address = _address(cluster)
+        address, security = _address(cluster), None
         if isinstance(address, str):
             address = f"{protocol}://{address}" if protocol and "://" not in address else address
             _check_installed(address.partition("://")[0])
-        client = _client(address, cleanup)
+            if protocol != "ucx" and (security := credentials.find(address)):
+                address = "tls://" + address.rpartition("://")[2]
+        client = _client(address, security, cleanup)
     found = str(getattr(client.scheduler, "address", ""))
-    if protocol and not found.startswith(protocol):
+    if protocol and not found.startswith(("tcp", "tls") if protocol == "tcp" else protocol):
         raise InvalidInput(f"protocol is {protocol}, but the cluster is at {found}; leave it out")
     return _crew(client, wishes, cleanup, dedicated=False)
 
@@ -86,7 +95,8 @@ def _start(
         cluster = EmbeddedCluster(backend, devices, wishes.wait_seconds, protocol)
         started.callback(cluster.close)
         exact = replace(wishes, backend=backend, workers=len(devices))
-        crew = _crew(_client(cluster.address, started), exact, started, dedicated=True)
+        client = _client(cluster.address, cluster.security, started)
+        crew = _crew(client, exact, started, dedicated=True)
         cleanup.push(started.pop_all())
     return crew
 
@@ -118,13 +128,24 @@ def _address(cluster: Any) -> Any:
         ) from None
 
 
-def _client(address: Any, cleanup: contextlib.ExitStack) -> Client:
+def _client(address: Any, security: Any, cleanup: contextlib.ExitStack) -> Client:
     try:
-        client = Client(address, set_as_default=False, timeout=_CONNECT_SECONDS, name="distgemm")
+        client = Client(
+            address,
+            set_as_default=False,
+            timeout=_CONNECT_SECONDS,
+            name="distgemm",
+            security=security,
+        )
     except (OSError, ValueError, RuntimeError, TypeError) as error:
         raise BackendUnavailable(
             f"no Dask scheduler answers at {address}: {error}; check the address, and that it runs"
         ) from None
-    cleanup.callback(client.close)
+    cleanup.callback(_close, client)
     send_at_once(client.scheduler_comm)
     return client
+
+
+def _close(client: Client) -> None:
+    with contextlib.suppress(TimeoutError):  # its scheduler may be frozen
+        client.close(timeout=_CLOSE_SECONDS)

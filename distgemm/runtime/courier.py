@@ -6,7 +6,6 @@ that worker.
 """
 
 import asyncio
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
@@ -26,8 +25,7 @@ from distgemm.storage import wire
 from distgemm.storage.lent import cell_key
 
 _AT_ONCE = 6  # transfers, each of at most one staging buffer
-_DIRECT_SECONDS = 3.0  # to reach a worker, before going through the scheduler
-_RETRY_SECONDS, _GIVE_UP_SECONDS = 0.2, 60.0
+_RETRY_SECONDS, _GIVE_UP_SILENCES = 0.2, 3
 
 
 class Courier:
@@ -60,8 +58,7 @@ class Courier:
 
     def _on_loop(self, function: Callable[[], None]) -> None:
         if self._used:
-            with contextlib.suppress(AttributeError, RuntimeError):  # the client has been closed
-                self._crew.client.loop.add_callback(function)  # type: ignore[union-attr]
+            self._crew.link.soon(function)
 
     def _cancel(self, worker: str) -> None:
         for errand in list(self._errands[worker]):
@@ -79,8 +76,6 @@ class Courier:
         errand.add_done_callback(ended)
 
     async def _collect(self, worker: str) -> None:
-        if worker not in self._crew.behind_scheduler:
-            self._crew.behind_scheduler[worker] = not await self._reaches(worker)
         latest = -1
         while True:
             letters = await self._call(worker, "collect", job=self._job, after=latest)
@@ -88,14 +83,6 @@ class Courier:
                 return
             for latest, message in letters:
                 self._start(worker, self._answer(worker, latest, *message))
-
-    async def _reaches(self, worker: str) -> bool:
-        """Its address may be closed to this host, or name something else here."""
-        try:
-            greeting = self._crew.client.rpc(worker).distgemm_hello(engine=self._crew.engine)
-            return bool(await asyncio.wait_for(greeting, _DIRECT_SECONDS) == worker)
-        except Exception:
-            return False
 
     async def _answer(
         self, worker: str, letter: int, verb: str, loan: int, cuts: Any, *cell: Any
@@ -160,15 +147,10 @@ class Courier:
 
     async def _call(self, worker: str, verb: str, **arguments: Any) -> Any:
         """Every verb can be repeated. The driver drops a worker that has left meanwhile."""
-        client: Any = self._crew.client
-        deadline = time.monotonic() + _GIVE_UP_SECONDS
-        message = {"engine": self._crew.engine, "verb": verb, **arguments}
+        deadline = time.monotonic() + _GIVE_UP_SILENCES * self._crew.wishes.silence_seconds
         while True:
             try:
-                if self._crew.behind_scheduler[worker]:
-                    relayed = {"op": "distgemm_mail", **message}
-                    return await client.scheduler.proxy(msg=relayed, worker=worker)
-                return await client.rpc(worker).distgemm_mail(**message)
+                return await self._crew.link.send(worker, "distgemm_mail", verb=verb, **arguments)
             except OSError:
                 if time.monotonic() > deadline:
                     raise

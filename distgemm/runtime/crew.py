@@ -1,8 +1,8 @@
 """The workers that an engine uses, and the hardware that they add up to."""
 
-import asyncio
 import contextlib
 import functools
+import logging
 import operator
 import secrets
 import statistics
@@ -10,27 +10,29 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed import Client
 
-from distgemm.errors import BackendUnavailable
+from distgemm.errors import BackendUnavailable, ClusterLost, JobFailed, WorkerBroken
 from distgemm.planning.hardware import Hardware, Rates
-from distgemm.runtime import station
+from distgemm.runtime import errands
 from distgemm.runtime.budget import Budget
-from distgemm.runtime.station import Profile, Settings, Survey
+from distgemm.runtime.errands import Survey
+from distgemm.runtime.link import Link
+from distgemm.runtime.pulse import Pulse
+from distgemm.runtime.station import Profile, Settings, topic_of
 from distgemm.storage.lender import Lender
 from distgemm.units import format_count
 from distgemm.version import VERSION
 
-T = TypeVar("T")
+_log = logging.getLogger("distgemm")
 
 _FRESH_SECONDS = 1.0  # how long the list of workers is trusted
-_SCHEDULER_SECONDS = 60.0  # how long a scheduler may take to answer
-_SETTLE_SECONDS = 1.0
-_SUBMIT_SECONDS = 5.0  # how long Dask may take to send a graph
+_GLANCE_SECONDS = 0.4  # the same while a job runs
+_SCHEDULER_SILENCES = 2.4  # how long the scheduler may be silent, beside a worker
 _STOP_SECONDS = 30.0  # how long a worker may take to stop a job
 
 
@@ -43,6 +45,7 @@ class Wishes:
     memory_bytes: int | None
     host_memory_bytes: int | None
     wait_seconds: float
+    silence_seconds: float
 
 
 class Crew:
@@ -51,20 +54,26 @@ class Crew:
         self.client, self.wishes, self.dedicated = client, wishes, dedicated
         self.backend = wishes.backend
         self.engine = secrets.token_hex(8)
+        self.link = Link(client, self.engine, _SCHEDULER_SILENCES * wishes.silence_seconds)
         self.lender = Lender()
-        self.waiters: set[asyncio.Task[None]] = set()  # for Dask's futures, on the client's loop
-        self.behind_scheduler: dict[str, bool] = {}  # whether a worker is closed to this host
         self.budget = Budget(wishes.memory_bytes)
-        self._lock = threading.RLock()
+        self.writing: dict[int, str] = {}  # the worker of each attempt that is in flight
+        self._pulse = Pulse(self.link, wishes.silence_seconds, self._give_up, self.forget)
+        self._lock = threading.RLock()  # never held while waiting for the cluster
         self._surveys: dict[str, Survey | BaseException] = {}
         self._members: dict[str, Profile] = {}
+        self._joining: dict[str, threading.Thread] = {}  # each with the thread that sets it up
+        self._opening: set[str] = set()  # those of them that have been given a place
+        self._whole: Hardware | None = None
         self._problem = "no worker has joined it"
-        self._refreshed = 0.0
+        self._looked, self._glancing = 0.0, False
+        self._outage: BackendUnavailable | None = None
+        self._subscribed = self._closed = False
 
     def assemble(self) -> None:
         """Wait for the workers that were asked for, and start the back end on them."""
         wanted, deadline = self.wishes.workers or 1, time.monotonic() + self.wishes.wait_seconds
-        while len(threads := self._threads()) < wanted:
+        while len(threads := self.link.call(self.link.threads())) < wanted:
             if time.monotonic() > deadline:
                 raise BackendUnavailable(
                     f"the cluster has {format_count(len(threads), 'worker')} after "
@@ -81,25 +90,79 @@ class Crew:
 
     def members(self, fresh: bool = False) -> dict[str, Profile]:
         """The usable workers by address. Any that have joined since the last look are set up."""
+        if fresh or time.monotonic() - self._looked > _FRESH_SECONDS:
+            self.look()
+            deadline = time.monotonic() + self.wishes.silence_seconds
+            for thread in set(self._joining.copy().values()):
+                thread.join(None if fresh else max(0, deadline - time.monotonic()))
+        return self._members.copy()
+
+    def present(self, look: bool = False) -> dict[str, Profile]:
+        """The same for a job that has started, which waits for no newcomer."""
+        try:
+            if look or time.monotonic() - self._looked > _FRESH_SECONDS:
+                self.look()
+        except BackendUnavailable as error:
+            raise ClusterLost(str(error)) from None
+        return self._members.copy()
+
+    def expected(self) -> int:
+        """How many workers there are, with those that a nanny is restarting."""
+        return (self.dedicated and self.wishes.workers) or len(self._members)
+
+    def glance(self) -> dict[str, Profile]:
+        """The same without waiting for anything. Raises what the last look did."""
+
+        def look() -> None:
+            with contextlib.suppress(BackendUnavailable):
+                self.look()
+            self._glancing = False
+
         with self._lock:
-            if fresh or time.monotonic() - self._refreshed > _FRESH_SECONDS:
-                threads = self._threads()
-                self._surveys = {a: s for a, s in self._surveys.items() if a in threads}
-                self._members = {a: p for a, p in self._members.items() if a in threads}
-                if new := [address for address in threads if address not in self._surveys]:
-                    self._surveys |= self._run(station.survey, new, self.wishes.wait_seconds)
-                self._recruit(threads)
-                self._refreshed = time.monotonic()
-            return dict(self._members)
+            if not self._glancing and time.monotonic() - self._looked > _GLANCE_SECONDS:
+                self._glancing = True
+                threading.Thread(target=look, name="distgemm-look", daemon=True).start()
+            if self._outage is not None:
+                raise ClusterLost(*self._outage.args)
+            return self._members.copy()
+
+    def look(self) -> None:
+        """Drop the workers that have left, and begin to set up those that have joined."""
+        known = list(self._surveys)  # any that is added meanwhile is newer than the answer
+        try:
+            threads, self._outage = self.link.call(self.link.threads()), None
+        except BackendUnavailable as error:
+            self._outage = BackendUnavailable(*error.args)
+            raise
+        with self._lock:
+            self._looked = time.monotonic()
+            for address in known:
+                if address not in threads:
+                    self.forget(address)
+            waiting = [
+                address
+                for address in threads
+                if address not in self._joining
+                and (address not in self._surveys or (self._room() and self._is_spare(address)))
+            ]
+            if waiting and not self._closed:
+                thread = threading.Thread(
+                    target=self._recruit, args=(waiting, threads), name="distgemm-join", daemon=True
+                )
+                thread.start()
+                self._joining |= dict.fromkeys(waiting, thread)
 
     def hardware(self) -> Hardware:
         """What every member can do, at their median rates."""
-        if not self.members():
-            self.assemble()
         members = self.members()
+        if self._whole is not None and len(members) < self._whole.workers:
+            return self._whole  # a worker that is restarting changes no plan, and so no bits
+        if not members:
+            self.assemble()
+            members = self.members()
         profiles = list(members.values())
         rates = zip(*(vars(profile.rates).values() for profile in profiles), strict=True)
-        return Hardware(
+        found = Hardware(
             backend=self.backend,
             device=profiles[0].device.name,
             workers=len(profiles),
@@ -107,140 +170,167 @@ class Crew:
             abilities=functools.reduce(operator.and_, (profile.abilities for profile in profiles)),
             rates=Rates(*map(statistics.median, rates)),
         )
+        self._whole = found if self.dedicated else None
+        return found
 
-    def dismiss(self, worker: str, reason: BaseException) -> None:
-        """Stop using a worker, although Dask still lists it."""
+    def dismiss(self, worker: str, reason: BaseException, token: str | None = None) -> None:
+        """Stop using a worker, although Dask still lists it. `token` says which station."""
         with self._lock:
-            self._members.pop(worker, None)
-            self._surveys[worker] = reason
+            if worker in self._members and not self._is_replaced(worker, token):
+                del self._members[worker]
+                self._surveys[worker] = type(reason)(*reason.args)
 
-    def forget(self, worker: str) -> None:
-        """Set it up anew at the next look."""
+    def holders(self, keys: list[Any]) -> dict[Any, list[str]]:
+        """The workers that have each of Dask's keys, but for those that have been dismissed."""
+
+        async def ask() -> Any:
+            return await self.link.client.scheduler.who_has(keys=keys)
+
+        try:
+            found = self.link.call(ask())
+        except BackendUnavailable as error:
+            raise ClusterLost(str(error)) from None
+        gone = (TimeoutError, JobFailed)
+        return {
+            key: [w for w in found[key] if not isinstance(self._surveys.get(w), gone)]
+            for key in keys
+        }
+
+    def why_gone(self, worker: str) -> str:
+        found = self._surveys.get(worker)
+        return str(found) if isinstance(found, TimeoutError | WorkerBroken) else "it has left"
+
+    def forget(self, worker: str, token: str | None = None) -> None:
+        """Set it up anew at the next look, if it is still there."""
         with self._lock:
-            self._members.pop(worker, None)
-            self._surveys.pop(worker, None)
+            if not self._is_replaced(worker, token):
+                self._surveys.pop(worker, None)
+                self._members.pop(worker, None)
+                self._pulse.drop(worker)
 
     def cancel(self, job: str, workers: Collection[str]) -> None:
-        """Returns once no worker that answers is working on the job."""
-        with contextlib.suppress(BackendUnavailable):
-            self._run(station.cancel_job, workers, _STOP_SECONDS, self.engine, job)
+        """Returns once none of these workers can write for the job."""
+        try:
+            answers = self._on_members(errands.cancel_job, workers, self.engine, job)
+        except BackendUnavailable:  # so nobody can be told, and no lease is renewed
+            self._pulse.close()
+            workers = [worker for worker in workers if worker in self.writing.copy().values()]
+            for worker in self._members.copy():
+                self.forget(worker)
+            near = [self.lender.cut(worker, kill=True) for worker in workers]
+            time.sleep(0 if all(near) else self.wishes.silence_seconds)
+            return
+        for worker, answer in answers.items():
+            if isinstance(answer, TimeoutError):
+                self._give_up(worker)
 
     def close(self) -> None:
-        async def settle() -> None:
-            """Dask logs a warning if its workers go while it is fetching a result."""
-            if self.waiters:
-                await asyncio.wait(self.waiters, timeout=_SETTLE_SECONDS)
-
+        self._closed = True
         self.budget.free_all()
         with contextlib.suppress(BackendUnavailable):
-            self.call(settle())
-        if not self.dedicated:
-            with contextlib.suppress(BackendUnavailable):
-                self._run(station.close_station, self._members, _STOP_SECONDS, self.engine)
+            self.link.call(self.link.settle())
+            if self._subscribed:
+                self.client.unsubscribe_topic(topic_of(self.engine))
+            if not self.dedicated:
+                self._on_members(errands.close_station, self._members.copy(), self.engine)
+        self._pulse.close()
         self.lender.close()
 
-    def call(self, coroutine: Coroutine[Any, Any, T], seconds: float = _SCHEDULER_SECONDS) -> T:
-        """Run a coroutine on the client's event loop."""
+    def _on_members(
+        self, function: Callable[..., object], workers: Collection[str], *arguments: str
+    ) -> dict[str, object]:
+        present = [worker for worker in workers if worker in self._members]
+        wanted = self._members.__contains__
+        return self.link.run(function, present, _STOP_SECONDS, *arguments, wanted=wanted)
+
+    def _is_replaced(self, worker: str, token: str | None) -> bool:
+        return (
+            token is not None and worker in self._members and self._members[worker].token != token
+        )
+
+    def _give_up(self, worker: str) -> None:
+        """One on this host might wake in the middle of a write, so it is ended."""
+        _log.warning("the worker %s does not answer, and is given up", worker)
+        self.lender.cut(worker, kill=self.dedicated or worker in self.writing.copy().values())
+        self.dismiss(worker, TimeoutError("it has stopped answering"))
+
+    def _room(self) -> float:
+        wanted = self.wishes.workers or float("inf")
+        return max(0, wanted - len(self._members) - len(self._opening))
+
+    def _is_spare(self, address: str) -> bool:
+        found = self._surveys.get(address)
+        return found is not None and address not in self._members and not self._unfit(found)
+
+    def _recruit(self, waiting: list[str], threads: dict[str, int]) -> None:
+        seconds = self.wishes.wait_seconds
         try:
-            if self.client.status != "running":
-                coroutine.close()
-                raise ConnectionError(f"its client is {self.client.status}")
-            loop = self.client.loop.asyncio_loop  # type: ignore[union-attr]
-            return asyncio.run_coroutine_threadsafe(coroutine, loop).result(seconds)
-        except (OSError, RuntimeError) as error:
-            raise BackendUnavailable(
-                f"the Dask scheduler does not answer ({type(error).__name__}: {error}); "
-                "check that it runs, and start a new engine"
-            ) from None
+            new = [address for address in waiting if address not in self._surveys]
+            surveys = self.link.run(errands.survey, new, seconds)
+            with self._lock:
+                self._surveys |= surveys
+                settings = self._places(waiting, threads)
+            opened = self.link.run(errands.open_station, settings, seconds, settings)
+            for address, profile in opened.items():
+                self._admit(address, profile)
+        except BackendUnavailable:
+            pass  # the next look says so
+        finally:
+            with self._lock:
+                self._opening.difference_update(waiting)
+                for address in waiting:
+                    del self._joining[address]
+                    if isinstance(self._surveys.get(address), TimeoutError):  # it may yet wake
+                        del self._surveys[address]
 
-    def start(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        """The same without waiting. Closing the engine gives it a moment to finish."""
-
-        def begin() -> None:
-            self.waiters.add(waiter := asyncio.ensure_future(coroutine))
-            waiter.add_done_callback(self.waiters.discard)
-
-        self.client.loop.add_callback(begin)  # type: ignore[union-attr]
-
-    def outlast_pending(self, kept: object) -> None:
-        """Keep an object alive until the futures that the client is about to make are done."""
-        futures = self.client.futures
-
-        def look(keys: Collection[Any], kept: object) -> None:
-            waiting = [k for k in list(keys) if k in futures and futures[k].status == "pending"]
-            if waiting and self.client.status == "running":
-                asyncio.get_running_loop().call_later(_FRESH_SECONDS, look, waiting, kept)
-
-        loop = self.client.loop.asyncio_loop  # type: ignore[union-attr]
-        loop.call_soon_threadsafe(loop.call_later, _SUBMIT_SECONDS, look, futures, kept)
-
-    def _threads(self) -> dict[str, int]:
-        async def ask() -> dict[str, int]:
-            return dict(await self.client.nthreads())
-
-        return self.call(ask())
-
-    def _run(
-        self,
-        function: Callable[..., Any],
-        workers: Collection[str],
-        seconds: float,
-        *arguments: Any,
-    ) -> dict[str, Any]:
-        """Each worker's result, or its error."""
-
-        async def on(worker: str) -> Any:
-            call = self.client.run(function, *arguments, workers=[worker], on_error="return")
-            reply = asyncio.ensure_future(asyncio.wait_for(call, seconds))
-            # The scheduler tries for half a minute to connect to a worker that has died.
-            while not (await asyncio.wait([reply], timeout=_FRESH_SECONDS))[0]:
-                if worker not in await self.client.nthreads():
-                    reply.cancel()
-                    raise ConnectionError("it has left")
-            return reply.result()[worker]
-
-        async def on_all() -> list[Any]:
-            return await asyncio.gather(*map(on, workers), return_exceptions=True)
-
-        return dict(zip(workers, self.call(on_all(), seconds + _SCHEDULER_SECONDS), strict=True))
-
-    def _recruit(self, threads: dict[str, int]) -> None:
-        surveys = {a: s for a, s in sorted(self._surveys.items()) if isinstance(s, Survey)}
+    def _places(self, waiting: list[str], threads: dict[str, int]) -> dict[str, Settings]:
+        """For those of the waiting workers that are fit, as far as more are wanted."""
+        surveys = {a: s for a, s in self._surveys.items() if isinstance(s, Survey)}
         if self.backend == "auto" and surveys:
             self._choose_backend(list(surveys.values()))
         for address, found in self._surveys.items():
             if problem := self._unfit(found):
                 self._problem = f"{address}: {problem}"
-        fit = [address for address, found in surveys.items() if not self._unfit(found)]
-        room = (self.wishes.workers or len(fit)) - len(self._members)
-        new = [address for address in fit if address not in self._members][: max(0, room)]
-        if not new:
-            return
-        neighbours = Counter(surveys[address].host for address in fit)
+        neighbours = Counter(found.host for found in surveys.values() if not self._unfit(found))
         if self.dedicated:  # some may be restarting
             neighbours = Counter(dict.fromkeys(neighbours, self.wishes.workers or 1))
         settings = {}
-        for address in new:
-            found = surveys[address]
-            cores = max(1, found.cores // neighbours[found.host])
+        for address in sorted(waiting):
+            if not self._room() or not self._is_spare(address):
+                continue
+            survey = surveys[address]
+            cores = max(1, survey.cores // neighbours[survey.host])
             if self.backend == "cpu" and not self.dedicated:
                 cores = min(cores, threads[address])
+            self._opening.add(address)
             settings[address] = Settings(
                 self.engine,
+                self.client.id,
                 self.backend,
                 self.lender.address,
                 cores,
                 self.wishes.host_memory_bytes,
-                found.dask_limit_bytes,
+                survey.dask_limit_bytes,
+                self.wishes.silence_seconds,
             )
-        opened = self._run(station.open_station, new, self.wishes.wait_seconds, settings)
-        for address, profile in opened.items():
+        return settings
+
+    def _admit(self, address: str, profile: Profile | BaseException) -> None:
+        with self._lock:
+            self._opening.discard(address)
+            if address not in self._surveys or self._closed:  # it has left again
+                return
             if isinstance(profile, Profile):
                 self._members[address] = profile
-            else:
-                self._surveys[address] = profile
-                self._problem = f"{address}: {self._unfit(profile)}"
-                warnings.warn(f"not using the worker {self._problem}", stacklevel=2)
+                self._pulse.watch(address)
+                if not profile.reaches_client and not self._subscribed:
+                    self._subscribed, hear = True, self.lender.hear
+                    self.client.subscribe_topic(topic_of(self.engine), lambda x: hear(*x[1]))
+                return
+            self._surveys[address] = profile
+            problem = self._problem = f"{address}: {self._unfit(profile)}"
+        with contextlib.suppress(Warning):  # an error on this thread would reach nobody
+            warnings.warn(f"not using the worker {problem}", stacklevel=2)
 
     def _choose_backend(self, surveys: list[Survey]) -> None:
         self.backend = "cuda" if any(found.gpu_problem is None for found in surveys) else "cpu"

@@ -1,114 +1,129 @@
-"""Seeing one round of tasks through Dask.
+"""Seeing one round of tasks through, whatever happens to the workers.
 
 Each worker starts with a queue of neighbouring tasks, which share panels. One that runs out takes
-from the far end of the longest queue, unless their resident data would take longer to follow. A
-task is pinned to its worker, so Dask never runs it again by itself; the driver does that when the
-worker leaves.
+from the far end of the longest queue, unless their resident data would take longer to follow.
 """
 
-import asyncio
-import itertools
+import contextlib
+import logging
 import queue
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from distgemm.errors import BackendUnavailable, JobCancelled, JobFailed, PiecesLost
+from distgemm.errors import (
+    BackendUnavailable,
+    ClusterLost,
+    JobCancelled,
+    JobFailed,
+    PiecesLost,
+    WorkerBroken,
+    WorkerUnfit,
+    WrongResult,
+)
 from distgemm.events import Listener, TaskDone, TaskLost, Usage
 from distgemm.runtime.courier import Courier
 from distgemm.runtime.crew import Crew
-from distgemm.runtime.rounds import Batch, Round
-from distgemm.runtime.station import Profile, Restarted, run_task
+from distgemm.runtime.dispatch import Attempt, Cancellation, Dispatch, News
+from distgemm.runtime.errands import Restarted
+from distgemm.runtime.rounds import Round
+from distgemm.runtime.station import Profile
+from distgemm.units import printable
+
+_log = logging.getLogger("distgemm")
 
 _TASKS_IN_FLIGHT = 2  # on each worker, so that its pipeline never drains
-_POLL_SECONDS = 0.5
-_REPORT_SECONDS = 5.0
-MOST_LOSSES = 3  # of one task
-
-# What became of an attempt, by its number. None cancels the job.
-News: TypeAlias = queue.SimpleQueue[tuple[int, Usage | BaseException] | None]
+_POLL_SECONDS = 0.25
+_MOST_RETRIES = 3  # of one task for one kind of reason, and errors of one worker in a round
 
 
 @dataclass(eq=False)
-class _Attempt:
-    number: int
-    task: int
-    worker: str
-    arguments: tuple[bytes, range]
-    waiter: "asyncio.Task[None] | None" = None
-    fetched: Any = None  # Dask's future, once its result is being fetched
+class _Post:
+    """A worker's part in the round."""
+
+    profile: Profile
+    memory_bytes: int
+    tasks: deque[int] = field(default_factory=deque)
+    flying: list[Attempt] = field(default_factory=list)
+    errors: int = 0
+    barred: bool = False  # whether it gets no more tasks
 
 
 class Driver:
-    _numbers = itertools.count()  # over all rounds, which can hear of one another's attempts
-
-    def __init__(self, crew: Crew, job: str, tasks: Round, news: News, emit: Listener) -> None:
-        self._crew, self._job, self._round, self._news, self._emit = crew, job, tasks, news, emit
+    def __init__(
+        self, crew: Crew, job: str, tasks: Round, emit: Listener, renew: Callable[[], None]
+    ) -> None:
+        """`renew` makes again the pieces that the round reads, and brings its orders up to date."""
+        self._crew, self._job, self._round, self._emit, self._renew = crew, job, tasks, emit, renew
+        self._news: News = queue.SimpleQueue()
+        news = self._news
+        self._dispatch = Dispatch(crew, f"{tasks.name}-{job}", news)
         self._courier = Courier(crew, tasks.job, lambda error: news.put((-1, error)))
-        self._payloads: dict[str, dict[Batch, bytes]] = {}
+        self._posts: dict[str, _Post] = {}
         self._memory: dict[str, int] = {}
-        self._queues: dict[str, deque[int]] = {}
         self._unplaced: deque[int] = deque()
         self._backlog = 0.0
-        self._flying: dict[str, list[_Attempt]] = {}
-        self._attempts: dict[int, _Attempt] = {}  # those in flight, by number
-        self._losses: Counter[int] = Counter()
+        self._retries: Counter[tuple[int, str]] = Counter()  # by task and kind of reason
+        self._last_failure = ""
 
-    def run(self, preferred: Sequence[str]) -> None:
+    def run(self, preferred: Sequence[str], cancellation: Cancellation) -> None:
         """Do the tasks that are not done yet, on the `preferred` workers if few are needed.
 
-        Once this has returned or raised, no worker that answers is working on the round.
+        Once this has returned or raised, no worker writes for the round.
         """
+        crew, dispatch = self._crew, self._dispatch
         try:
-            with self._crew.lender.listen(self._round.job, self._hear):
+            with cancellation.heard_in(self._news), crew.lender.listen(self._round.job, self._hear):
                 self._drive(preferred)
         except BaseException:
-            self._crew.cancel(self._round.job, list(self._flying))
-            for attempt in self._attempts.values():
-                self._on_loop(self._drop, attempt)
+            try:
+                crew.cancel(self._round.job, list(self._posts))
+            finally:
+                for attempt in list(dispatch.flying.values()):
+                    dispatch.end(attempt, succeeded=False)
             raise
         finally:
             self._courier.close()
 
-    def _hear(self, attempt: int, *usage: Any) -> None:
-        self._news.put((attempt, Usage(*usage)))
+    def _hear(self, kind: str, number: int, values: Sequence[Any]) -> None:
+        """On any thread."""
+        if kind == "done":
+            self._news.put((number, Usage(*values)))
+        elif attempt := self._dispatch.flying.get(number):
+            self._round.locate(attempt.task)[0].written(values)
 
     def _drive(self, preferred: Sequence[str]) -> None:
-        polled = staffed = time.monotonic()
+        polled, unstaffed = time.monotonic(), 0.0
         if self._round.left:
             self._start(preferred)
         while self._round.left:
             if self._news.empty():
                 self._top_up()
-            try:
-                news = self._news.get(timeout=_POLL_SECONDS)
+            with contextlib.suppress(queue.Empty):
+                news = self._news.get(timeout=_POLL_SECONDS if self._round.left else 0)
                 if news is None:
                     raise JobCancelled("the job was cancelled")
                 self._record(*news)
-            except queue.Empty:
-                pass
             # A worker that finished early may have left with its pieces since.
-            last_look = self._round.keeps and not self._round.left and len(self._queues) > 1
-            if last_look or (self._round.left and time.monotonic() - polled >= _POLL_SECONDS):
-                self._follow(self._members())
+            due = time.monotonic() - polled >= _POLL_SECONDS
+            if due if self._round.left else self._round.keeps and len(self._posts) > 1:
+                self._follow()
+                unstaffed = 0 if self._working() else unstaffed + _POLL_SECONDS
                 polled = time.monotonic()
-                staffed = polled if self._queues else staffed
-                if polled - staffed > self._crew.wishes.wait_seconds:
-                    raise JobFailed(
-                        f"no worker has been available for {polled - staffed:.0f} s, with "
-                        f"{self._round.left} tasks to go; check the workers' logs"
+                if unstaffed > self._crew.wishes.wait_seconds:
+                    raise ClusterLost(
+                        f"no worker has been available for {unstaffed:.0f} s, with "
+                        f"{self._round.left} tasks to go{self._last_failure}; check the workers' "
+                        "logs"
                     )
 
-    def _members(self) -> dict[str, Profile]:
-        try:
-            return self._crew.members(fresh=True)
-        except BackendUnavailable as error:
-            raise JobFailed(str(error)) from None
+    def _working(self) -> list[_Post]:
+        return [post for post in self._posts.values() if not post.barred]
 
     def _start(self, preferred: Sequence[str]) -> None:
-        members = self._crew.members()
+        members = self._crew.present()
         ordered = dict.fromkeys((*(worker for worker in preferred if worker in members), *members))
         able = [worker for worker in ordered if self._suits(worker, members)]
         if members and not able:
@@ -118,154 +133,143 @@ class Driver:
             return
         queues, self._backlog = self._round.placement(able)
         for worker, tasks in queues.items():
-            self._take_on(worker, members[worker])
-            self._queues[worker].extend(tasks)
-        self._follow(members)
+            self._take_on(worker, members[worker]).tasks.extend(tasks)
+        self._welcome(members)
 
     def _suits(self, worker: str, members: dict[str, Profile]) -> bool:
-        if worker not in self._payloads:
-            if worker not in self._memory:
-                self._memory = self._crew.budget.working_bytes(self._crew.backend, members)
-            able = (members[worker].abilities, self._memory[worker])
-            found = {batch: batch.payload(*able) for batch in self._round.batches}
-            self._payloads[worker] = {batch: found[batch] or b"" for batch in found}
-        return all(self._payloads[worker].values())
+        if worker not in self._memory:
+            self._memory = self._crew.budget.working_bytes(self._crew.backend, members)
+        able = (members[worker].abilities, self._memory[worker])
+        return all(batch.payload(*able) for batch in self._round.batches)
 
-    def _take_on(self, worker: str, profile: Profile) -> None:
-        self._queues[worker], self._flying[worker] = deque(), []
+    def _take_on(self, worker: str, profile: Profile) -> _Post:
+        post = self._posts[worker] = _Post(profile, self._memory[worker])
+        self._round.tokens[worker] = profile.token
         if not profile.reaches_client:
             self._courier.serve(worker)
+        return post
 
-    def _follow(self, members: dict[str, Profile]) -> None:
+    def _follow(self) -> None:
         """Take back the tasks of workers that have left, and give a queue to each newcomer."""
-        for worker in [worker for worker in self._queues if worker not in members]:
-            self._lose(worker)
+        members = self._crew.glance()
+        for worker, post in list(self._posts.items()):
+            if members.get(worker) is not post.profile:
+                self._lose(worker, self._crew.why_gone(worker))
+        self._welcome(members)
+
+    def _welcome(self, members: dict[str, Profile]) -> None:
         for worker, profile in members.items():
-            wanted = self._unplaced or len(self._round.tasks) > len(self._queues)
-            if worker not in self._queues and wanted and self._suits(worker, members):
+            wanted = self._unplaced or len(self._round.tasks) > len(self._posts)
+            if worker not in self._posts and wanted and self._suits(worker, members):
                 self._take_on(worker, profile)
 
-    def _lose(self, worker: str) -> None:
-        tasks = self._queues.pop(worker)
+    def _lose(self, worker: str, cause: str) -> None:
+        post = self._posts.pop(worker)
+        self._memory.pop(worker, None)
         self._courier.drop(worker)
-        for attempt in reversed(self._flying.pop(worker)):
-            self._on_loop(self._drop, self._attempts.pop(attempt.number))
-            self._count_loss(attempt.task, worker)
-            self._emit(TaskLost(self._job, attempt.task, worker))
-            tasks.appendleft(attempt.task)
-        self._unplaced.extend(tasks)
-        self._payloads.pop(worker)
-        if self._round.keeps:
-            for task in self._round.undo(worker):
-                self._emit(TaskLost(self._job, task, worker))
-                self._count_loss(task, worker)
-                self._unplaced.append(task)
+        lost = [attempt.task for attempt in post.flying]
+        for attempt in post.flying:
+            self._dispatch.end(attempt, succeeded=False)
+        lost += self._round.undo(worker) if self._round.keeps else []
+        self._unplaced.extend((*lost, *post.tasks))
+        for task in lost:
+            self._retry(TaskLost(self._job, task, worker, cause), "loss")
 
-    def _count_loss(self, task: int, worker: str) -> None:
-        self._losses[task] += 1
-        if self._losses[task] > MOST_LOSSES:
-            raise JobFailed(
-                f"task {task} lost its worker {MOST_LOSSES + 1} times, last {worker}; if the "
-                "workers run out of memory, lower memory_limit, or keep less on them"
-            )
+    def _retry(self, event: TaskLost, kind: str, error: BaseException | None = None) -> None:
+        self._retries[event.task, kind] += 1
+        summary = f"task {event.task} failed on {event.worker}: {event.cause}"
+        self._last_failure = f" ({summary})"
+        if self._retries[event.task, kind] > _MOST_RETRIES:
+            advice = "; if the workers run out of memory, lower memory_limit" * (kind == "loss")
+            failure = {"loss": ClusterLost, "pieces": PiecesLost}.get(kind, JobFailed)
+            raise failure(
+                f"{summary}; it has been tried {_MOST_RETRIES + 1} times{advice}"
+            ) from error
+        _log.info("%s; it is tried again", printable(summary))
+        self._emit(event)
 
     def _top_up(self) -> None:
         for depth in range(_TASKS_IN_FLIGHT):
-            for worker, tasks in self._queues.items():
-                if len(self._flying[worker]) != depth:
-                    continue
-                if not tasks:
-                    tasks.extendleft(self._stolen(idle=depth == 0))
-                if tasks:
-                    task = tasks.popleft()
-                    batch, numbers = self._round.locate(task)
-                    arguments = (self._payloads[worker][batch], numbers)
-                    attempt = _Attempt(next(self._numbers), task, worker, arguments)
-                    self._attempts[attempt.number] = attempt
-                    self._flying[worker].append(attempt)
-                    self._on_loop(self._submit, attempt)
+            for worker, post in self._posts.items():
+                while len(post.flying) == depth and not post.barred:
+                    if not post.tasks:
+                        post.tasks.extendleft(self._stolen(idle=depth == 0))
+                    if not post.tasks:
+                        break
+                    self._send(post.tasks.popleft(), worker, post)
+
+    def _send(self, task: int, worker: str, post: _Post) -> None:
+        batch, numbers = self._round.locate(task)
+        if not (spans := batch.spans(numbers)):  # its worker was lost just after the last tile
+            self._finish(task, worker, Usage(0, 0, 0, 0, 0))
+            return
+        payload = batch.payload(post.profile.abilities, post.memory_bytes)
+        more = len(self._round.tasks) > len(self._posts)
+        post.flying.append(Attempt(task, worker, post.profile.token, payload, spans, more))
+        self._dispatch.send(post.flying[-1], head_start=len(post.flying) == 1)
 
     def _stolen(self, idle: bool) -> list[int]:
         """Last first. A busy worker leaves a last task to its owner, who has its panels."""
         if self._unplaced:
             return [self._unplaced.pop() for _ in range((len(self._unplaced) + 1) // 2)]
-        longest = max(self._queues.values(), key=len)
+        longest = max((post.tasks for post in self._posts.values()), key=len)
         # The thief needs `backlog` more for each task, in units of the owner's time for one.
         count = int((len(longest) + idle) / (2 + self._backlog))
         if not count and idle and len(longest) > self._backlog:
             count = 1
         return [longest.pop() for _ in range(count)]
 
+    def _finish(self, task: int, worker: str, usage: Usage) -> None:
+        batch, numbers = self._round.locate(task)
+        batch.written(numbers)
+        self._round.done[task] = worker
+        self._emit(TaskDone(self._job, task, worker, usage))
+
     def _record(self, number: int, outcome: Usage | BaseException) -> None:
         if number < 0 and isinstance(outcome, BaseException):
             raise outcome
-        attempt = self._attempts.get(number)
+        attempt = self._dispatch.flying.get(number)
         if attempt is None:
             return  # it has been counted already, or given up for lost
+        worker = attempt.worker
+        if isinstance(outcome, JobCancelled | WorkerBroken | Restarted):
+            if isinstance(outcome, Restarted):
+                self._crew.forget(worker, attempt.token)
+            else:  # this driver has cancelled nothing, so the worker is shutting down
+                self._crew.dismiss(worker, outcome, attempt.token)
+            self._lose(worker, str(outcome) if isinstance(outcome, WorkerBroken) else "it has left")
+            self._follow()
+            return
+        self._posts[worker].flying.remove(attempt)
+        self._dispatch.end(attempt, succeeded=isinstance(outcome, Usage))
         if isinstance(outcome, Usage):
-            self._flying[attempt.worker].remove(self._attempts.pop(number))
-            self._round.done[attempt.task] = attempt.worker
-            self._emit(TaskDone(self._job, attempt.task, attempt.worker, outcome))
-            self._on_loop(self._drop_later, attempt)
+            self._finish(attempt.task, worker, outcome)
+        else:
+            self._recover(attempt.task, worker, outcome)
+
+    def _recover(self, task: int, worker: str, error: BaseException) -> None:
+        post, own = self._posts[worker], isinstance(error, JobFailed)
+        cause = str(error) if own else f"{type(error).__name__}: {error}"
+        failure = JobFailed(f"task {task} failed on {worker}: {cause}")
+        if own and not isinstance(error, PiecesLost | WorkerUnfit):  # the data's fault, or a disk's
+            raise failure from error
+        if self._crew.client.status != "running":
+            raise ClusterLost("the Dask scheduler has gone; start a new engine") from error
+        post.tasks.appendleft(task)
+        event = TaskLost(self._job, task, worker, cause, isinstance(error, WrongResult))
+        self._retry(event, "pieces" if isinstance(error, PiecesLost) else "error", error)
+        if isinstance(error, PiecesLost):
+            self._renew()
             return
-        if isinstance(outcome, JobCancelled):  # not by this driver, so the worker is shutting down
-            self._crew.dismiss(attempt.worker, outcome)
-        if isinstance(outcome, Restarted):
-            self._crew.forget(attempt.worker)
-        members = self._members()
-        if isinstance(outcome, Restarted) or attempt.worker not in members:
-            self._lose(attempt.worker)
-            self._follow(members)
-            return
-        cause = (
-            outcome if isinstance(outcome, JobFailed) else f"{type(outcome).__name__}: {outcome}"
-        )
-        kind = PiecesLost if isinstance(outcome, PiecesLost) else JobFailed
-        raise kind(f"task {attempt.task} failed on {attempt.worker}: {cause}") from outcome
-
-    def _on_loop(self, function: Any, attempt: _Attempt) -> None:
-        """Dask's client does its work on an event loop, so its futures are handled there."""
-        try:
-            self._crew.client.loop.add_callback(function, attempt)  # type: ignore[union-attr]
-        except (AttributeError, RuntimeError) as error:  # the client has been closed
-            self._news.put((attempt.number, error))
-
-    def _submit(self, attempt: _Attempt) -> None:
-        attempt.waiter = asyncio.ensure_future(self._await(attempt))
-        self._crew.waiters.add(attempt.waiter)
-        attempt.waiter.add_done_callback(self._crew.waiters.discard)
-
-    async def _await(self, attempt: _Attempt) -> None:
-        task, future = attempt.task, None
-        try:
-            future = self._crew.client.submit(
-                run_task,
-                *(self._crew.engine, attempt.number, *attempt.arguments),
-                len(self._round.tasks) > len(self._queues),
-                key=(f"{self._round.name}-{self._job}", task, attempt.number),
-                workers=[attempt.worker],
-                priority=-task,
-            )
-            await future.exception()
-            attempt.fetched = future
-            outcome = await future if attempt.number in self._attempts else None
-        except (Exception, asyncio.CancelledError) as error:
-            outcome = error
-        if outcome is not None:
-            self._news.put((attempt.number, outcome))
-        if future is not None:
-            future.release()
-
-    def _drop_later(self, attempt: _Attempt) -> None:
-        """Dask would wait for ever for a task whose worker dies just after telling the client."""
-        if attempt.waiter is not None:
-            timer = asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._drop, attempt)
-            attempt.waiter.add_done_callback(lambda _: timer.cancel())
-
-    @staticmethod
-    def _drop(attempt: _Attempt) -> None:
-        # Dask fetches results in shared requests. Cancelling one would fail all later ones.
-        if attempt.fetched is not None:
-            attempt.fetched.release()
-        elif attempt.waiter is not None:
-            attempt.waiter.cancel()
+        post.errors += 1
+        barred = sum(other.barred for other in self._posts.values() if other is not post)
+        alone = barred + 1 >= self._crew.expected()
+        if own and alone:
+            raise failure from error
+        if own or post.barred or (post.errors >= _MOST_RETRIES and not alone):
+            if not post.barred:
+                _log.warning("the job goes on without %s: %s", worker, printable(cause))
+            post.barred = True
+            self._unplaced.extend(post.tasks)
+            post.tasks.clear()
+        self._follow()

@@ -5,6 +5,8 @@ import fcntl
 import json
 import os
 import select
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +17,7 @@ import psutil
 from dask.system import cpu_count
 
 from distgemm.errors import BackendUnavailable
+from distgemm.runtime import credentials
 
 _STOP_SECONDS = 10
 _LOG_TAIL_BYTES = 3000
@@ -30,7 +33,7 @@ class EmbeddedCluster:
     """A scheduler and one worker for each entry of `gpus`, on loopback, in other processes."""
 
     def __init__(
-        self, backend: str, gpus: Sequence[str | None], wait_seconds: float, protocol: str = "tcp"
+        self, backend: str, gpus: Sequence[str | None], wait_seconds: float, protocol: str
     ) -> None:
         self._owner = os.getpid()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -38,7 +41,8 @@ class EmbeddedCluster:
         reply = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 3)  # a daemon may have closed 0 to 2
         os.close(low)
         settings = {"backend": backend, "gpus": list(gpus), "parent": self._owner, "reply": reply}
-        settings["protocol"] = protocol
+        self._directory = credentials.new_directory()
+        settings |= {"protocol": protocol, "directory": self._directory}
         paths = (os.path.abspath(path) for path in sys.path if path)
         package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join([*paths, package])}
@@ -70,6 +74,9 @@ class EmbeddedCluster:
                     raise BackendUnavailable(
                         f"the embedded {backend} cluster {how}. Its log ends:\n{self._log_tail()}"
                     )
+                self.security = (
+                    credentials.stored_in(self._directory) if protocol == "tls" else None
+                )
             except BaseException:
                 self.close()
                 raise
@@ -82,6 +89,7 @@ class EmbeddedCluster:
         with contextlib.suppress(psutil.Error):
             family = psutil.Process(self._process.pid).children(recursive=True)
         try:
+            self._process.send_signal(signal.SIGCONT)  # it may be frozen
             self._process.communicate(b"\n", _STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
@@ -92,6 +100,7 @@ class EmbeddedCluster:
                 process.kill()
                 while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.005)
+        shutil.rmtree(self._directory, ignore_errors=True)
         self._log.close()
 
     def _log_tail(self) -> str:

@@ -2,92 +2,169 @@
 
 import contextlib
 import itertools
-import queue
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from distgemm.chunks import Chunks
 from distgemm.dtypes import DType
-from distgemm.errors import BackendUnavailable, JobCancelled, PiecesLost
-from distgemm.events import Listener, TaskLost
+from distgemm.errors import ClusterLost, InvalidInput, PiecesLost
+from distgemm.events import JobResumed, Listener, PiecesRebuilt, TaskLost
+from distgemm.journal import journal as journals
+from distgemm.journal.journal import Journal
+from distgemm.journal.plans import describe
 from distgemm.locations import Location, Road
 from distgemm.ops import parts
 from distgemm.planning.plan import Plan
 from distgemm.runtime.claims import Claimed, Claims, Holding, claim
 from distgemm.runtime.crew import Crew
-from distgemm.runtime.driver import MOST_LOSSES, Driver, News
+from distgemm.runtime.dispatch import Cancellation
+from distgemm.runtime.driver import Driver
 from distgemm.runtime.feeds import addend_of, cells_like, cells_of, feeds_of
-from distgemm.runtime.orders import Assignment, Copy, Order, Total
-from distgemm.runtime.rounds import Batch, Round
+from distgemm.runtime.lineage import Lineage
+from distgemm.runtime.orders import Copy, Total
+from distgemm.runtime.rounds import Round, box_by_box, products_of
+from distgemm.storage import npy_drafts
 from distgemm.storage.base import Store
-from distgemm.storage.operands import Desk, Operand
-from distgemm.storage.outputs import Output
+from distgemm.storage.operands import Desk, FileOperand, Operand
+from distgemm.storage.outputs import Output, Replacing
+from distgemm.storage.pieces import PiecesStore
 from distgemm.storage.shelf import piece_name
 
+_POLL_SECONDS = 0.1
 
+
+@dataclass(frozen=True)
 class Kept:
     """In the place of an `Output`, for a result that stays on the workers."""
 
+    handle: Callable[[Holding], Any]
+    mending: tuple[Holding, set[int]] | None = None  # only these of its pieces are made, again
     location = Location(Road.RESIDENT)
-
-    def __init__(self, handle: Callable[[Holding], Any]) -> None:
-        self.handle = handle
 
 
 class Execution:
-    def __init__(self, crew: Crew, job: str, emit: Listener, turn: int = 0) -> None:
+    def __init__(
+        self,
+        crew: Crew,
+        job: str,
+        emit: Listener,
+        turn: int = 0,
+        cancellation: Cancellation | None = None,
+    ) -> None:
         """Jobs with different `turn`s begin on different workers."""
         self._crew, self._job, self._emit, self._turn = crew, job, emit, turn
-        self._news: News = queue.SimpleQueue()
-        self._cancelled = False
+        self.cancellation = cancellation or Cancellation()
         self._made: list[Claims] = []
+        self._tracked: list[Callable[[], PiecesStore]] = []
         self._tickets = (f"{job}{number:06x}" for number in itertools.count())
 
-    def cancel(self) -> None:
-        """Any thread may call this."""
-        self._cancelled = True
-        self._news.put(None)
+    def compute(
+        self,
+        inputs: Sequence[Operand],
+        output: Output | Kept,
+        plan: Plan,
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """With the `options` that its journal records, a job that writes a file keeps one."""
+        if isinstance(output, Replacing) and options is not None and plan.tasks:
+            with journals.kept_for(output, plan, inputs, options, self._check) as journal:
+                return self._compute(inputs, output, journal.plan if journal else plan, journal)
+        return self._compute(inputs, output, plan, None)
 
-    def compute(self, plan: Plan, inputs: Sequence[Operand], output: Output | Kept) -> Any:
-        feeds, ticket = feeds_of(plan, inputs), next(self._tickets)
+    def copy(
+        self, inputs: Sequence[Operand], output: Output | Kept, name: str, chunks: Chunks
+    ) -> Any:
+        """Each chunk is a task. They go where the chunks are, or else evenly to all workers."""
+        (source,) = inputs
+
+        def run(stores: dict[Operand, Store], sink: Store | Claims) -> None:
+            ticket, dtype = next(self._tickets), source.spec.dtype
+            order = Copy(ticket, (stores[source],), _store(sink), chunks, dtype)
+            resident = source.location.road is Road.RESIDENT
+            shares = chunks.count if resident else len(self._crew.present())
+            self._complete(Round(name, [box_by_box(order, chunks, shares)], stays=True), [sink])
+
+        redo = partial(Execution.copy, name=name, chunks=chunks)
+        lineage = partial(Lineage.of, None, redo, inputs)
+        return self._between({source: None}, output, chunks, source.spec.dtype, run, lineage)
+
+    def track(self, locate: Callable[[], PiecesStore]) -> PiecesStore:
+        """`locate` finds an operand's pieces, once any that are lost have been made again."""
+        self._tracked.append(locate)
+        return locate()
+
+    def mend(self, subject: str, holding: Holding) -> PiecesStore:
+        """Make again those pieces of a resident operand that are lost."""
+        while not holding.mending.acquire(timeout=_POLL_SECONDS):
+            self._check()
+        try:
+            for _ in range(len(self._crew.present()) + 1):
+                if not (missing := holding.missing(self._crew)):
+                    break
+                self._rebuild(subject, holding, missing)
+            return holding.store
+        finally:
+            holding.mending.release()
+
+    def _rebuild(self, subject: str, holding: Holding, missing: set[int]) -> None:
+        lineage = holding.lineage
+        own = Execution(self._crew, secrets.token_hex(8), self._relay, 0, self.cancellation)
+        with contextlib.ExitStack() as reserved:
+            try:
+                operands = lineage.operands(self._check)
+                for operand in operands:
+                    reserved.enter_context(operand.reserved())
+            except (PiecesLost, InvalidInput) as error:
+                raise PiecesLost(
+                    f"{subject} was lost with a worker, and cannot be rebuilt: {error}; put it or "
+                    "compute it again"
+                ) from None
+            assert lineage.redo is not None
+            lineage.redo(own, operands, Kept(self._crew.budget.add, (holding, missing)))
+        self._emit(PiecesRebuilt(self._job, len(missing)))
+
+    def _relay(self, event: object) -> None:
+        if isinstance(event, PiecesRebuilt):
+            self._emit(replace(event, job=self._job))
+
+    def _compute(
+        self, inputs: Sequence[Operand], output: Output | Kept, plan: Plan, journal: Journal | None
+    ) -> Any:
+        feeds = feeds_of(plan, inputs)
         addend = addend_of(plan, inputs) if plan.split else []
         cells = {x: cells_like(x.spec.shape, x.spec) for x in addend}
         wanted = {feed.operand: number for part in feeds for number, feed in enumerate(part)}
         offers = {x: cells_of(plan, number, x.spec) for x, number in wanted.items()} | cells
 
         def run(stores: dict[Operand, Store], sink: Store | Claims) -> None:
-            wide = parts.wide_type(plan.op)
-            kept = [self._claims("part", part.tiling, wide) for part in plan.parts if plan.split]
-            sinks: Sequence[Store | Claims] = kept or [sink]
-            batches = []
-            for number, (part, own) in enumerate(zip(plan.parts, feeds, strict=True)):
-                sources = tuple(feed.seen(stores[feed.operand]) for feed in own)
-                limit = plan.hardware.memory_bytes
-                order = Assignment(ticket, sources, _store(sinks[number]), part.cuts, limit, number)
-                shares = [part.share(worker) for worker in range(part.workers)]
-                batches.append(Batch(order, part.tasks, part.tiles_of, shares))
-            task_seconds = plan.predicted_seconds * plan.workers / max(1, plan.tasks)
-            per_byte = 1 / (plan.hardware.rates.network_bytes * task_seconds) if plan.tasks else 0
-            products = Round(plan.op.name, batches, tasks_per_byte=per_byte)
-            if kept:
-                self._add_up(plan, products, kept, [stores[x] for x in addend], sink)
-            else:
-                self._complete(products, sinks)
+            sources = [tuple(feed.seen(stores[feed.operand]) for feed in own) for own in feeds]
 
-        return self._between(offers, output, plan.tiling, plan.op.output.dtype, run)
+            def multiply(sinks: Sequence[Store | Claims]) -> Round:
+                products = products_of(plan, next(self._tickets), sources, list(map(_store, sinks)))
+                with self._journaled(products, plan, journal, sinks[0]):
+                    self._complete(products, sinks)
+                return products
 
-    def copy(self, name: str, source: Operand, chunks: Chunks, output: Output | Kept) -> Any:
-        """Each chunk is a task. They go where the chunks are, or else evenly to all workers."""
+            if plan.split is None:
+                multiply([sink])
+                return
+            with self._parts(plan, journal, output, multiply) as (found, renew):
+                operands = (*found, *(stores[x] for x in addend))
+                finish, checked = parts.finish_of(plan.op), plan.cuts.checked
+                order = Total(
+                    next(self._tickets), operands, _store(sink), plan.tiling, finish, checked
+                )
+                batch = box_by_box(order, plan.tiling, plan.workers)
+                self._complete(Round("total", [batch], plan.tasks - batch.tasks), [sink], renew)
 
-        def run(stores: dict[Operand, Store], sink: Store | Claims) -> None:
-            ticket, dtype = next(self._tickets), source.spec.dtype
-            order = Copy(ticket, (stores[source],), _store(sink), chunks, dtype)
-            resident = source.location.road is Road.RESIDENT
-            shares = chunks.count if resident else len(self._crew.members())
-            self._complete(Round(name, [_box_by_box(order, chunks, shares)], stays=True), [sink])
+        def lineage(check: Callable[[], None]) -> Lineage:
+            redo = partial(Execution.compute, plan=plan)
+            return Lineage.of(describe(plan.op), redo, inputs, check)
 
-        return self._between({source: None}, output, chunks, source.spec.dtype, run)
+        return self._between(offers, output, plan.tiling, plan.op.output.dtype, run, lineage)
 
     def _between(
         self,
@@ -96,73 +173,118 @@ class Execution:
         tiling: Chunks,
         dtype: DType,
         run: Callable[[dict[Operand, Store], Store | Claims], None],
+        lineage: Callable[[Callable[[], None]], Lineage],
     ) -> Any:
         """The output is touched only once the inputs are ready, and put in place only once they
         have been found unchanged."""
         with self._tidying(), contextlib.ExitStack() as writing, contextlib.ExitStack() as reading:
-            desk = Desk(self._crew.lender, self._crew.client, self._check)
             stores = {
-                operand: reading.enter_context(operand.offer(replace(desk, cells=cells)))
+                operand: reading.enter_context(operand.offer(replace(self._desk, cells=cells)))
                 for operand, cells in offers.items()
             }
-            if isinstance(output, Kept):
+            if not isinstance(output, Kept):
+                run(stores, writing.enter_context(output.open(self._desk, tiling)))
+            else:
                 claims = self._claims("resident", tiling, dtype)
+                holding, claims.wanted = output.mending or (None, None)
                 run(stores, claims)
+                holding = claims.holding(holding or lineage(self._check))
                 reading.close()
-                return output.handle(self._crew.budget.add(claims.holding()))
-            run(stores, writing.enter_context(output.open(desk, tiling)))
+                return output.handle(self._crew.budget.add(holding))
         return output.result
 
-    def _add_up(
+    @property
+    def _desk(self) -> Desk:
+        return Desk(self._crew.lender, self._crew.client, self._check, self)
+
+    @contextlib.contextmanager
+    def _journaled(
+        self, products: Round, plan: Plan, journal: Journal | None, sink: Store | Claims
+    ) -> Iterator[None]:
+        if journal is None:
+            yield
+            return
+        ledger = journal.ledger
+        for part, batch in enumerate(products.batches):
+            batch.follow(partial(ledger.note, part))
+            products.skip(batch, ledger.tilings[part], ledger.counted[part])
+        if tiles := sum(map(len, ledger.counted)):
+            self._emit(JobResumed(self._job, plan.tasks, len(products.done), tiles))
+        with journal.saving(getattr(getattr(sink, "lent", sink), "grain", None)):
+            yield
+
+    @contextlib.contextmanager
+    def _parts(
         self,
         plan: Plan,
-        products: Round,
-        kept: Sequence[Claims],
-        addend: Sequence[Store],
-        sink: Store | Claims,
-    ) -> None:
-        """Parts that are lost before they have been added are formed again."""
-        for tries_left in reversed(range(MOST_LOSSES + 1)):
-            self._complete(products, kept)
-            sources = (*(claims.store() for claims in kept), *addend)
-            finish = parts.finish_of(plan.op)
-            order = Total(next(self._tickets), sources, _store(sink), plan.tiling, finish)
-            batch = _box_by_box(order, plan.tiling, plan.workers)
-            try:
-                return self._complete(Round("total", [batch], products.tasks.stop), [sink])
-            except PiecesLost:
-                gone = set(products.done.values()) - set(self._crew.members(fresh=True))
-                if not gone or not tries_left:
-                    raise
-            for worker in gone:
-                for task in products.undo(worker):
-                    self._emit(TaskLost(self._job, task, worker))
-            if isinstance(sink, Claims):  # the totals that were formed go, since all are redone
-                self._crew.cancel(sink.sink.name, list(self._crew.members()))
-                sink.sink = replace(sink.sink, name=self._name("resident"))
+        journal: Journal | None,
+        output: Output | Kept,
+        multiply: Callable[[Sequence[Store | Claims]], Round],
+    ) -> Iterator[tuple[Sequence[Store], Callable[[], Sequence[PiecesStore]]]]:
+        """Form the parts of a sum. Yields them, and what forms again any that are lost."""
+        if journal is not None and isinstance(output, Replacing):
+            draft, spec = journal.parts
+            with npy_drafts.beside(output.path, spec, draft) as file:
+                files = list(map(FileOperand, npy_drafts.layers(file)))
+                with self._offered(files, writable=True) as sinks:
+                    multiply(sinks)
+                with self._offered(files, writable=False) as stores:
+                    yield stores, list
+            return
+        kept = [self._claims("part", part.tiling, parts.wide_type(plan.op)) for part in plan.parts]
+        products = multiply(kept)
 
-    def _complete(self, tasks: Round, sinks: Sequence[Store | Claims]) -> None:
-        self._check()
+        def renew() -> list[PiecesStore]:
+            members = self._crew.present()
+            for worker, token in list(products.tokens.items()):
+                if worker not in members or members[worker].token != token:
+                    for claims in kept:
+                        claims.forget(worker)
+                    for task in products.undo(worker):
+                        self._emit(TaskLost(self._job, task, worker, "it has left"))
+            self._complete(products, kept)
+            return [claims.store() for claims in kept]
+
+        yield [claims.store() for claims in kept], renew
+
+    @contextlib.contextmanager
+    def _offered(self, files: Sequence[Operand], writable: bool) -> Iterator[list[Store]]:
+        with contextlib.ExitStack() as offered:
+            yield [offered.enter_context(file.offer(self._desk, writable)) for file in files]
+
+    def _complete(
+        self,
+        tasks: Round,
+        sinks: Sequence[Store | Claims],
+        renew_parts: Callable[[], Sequence[PiecesStore]] = list,
+    ) -> None:
+        def renew() -> None:
+            self._crew.present(look=True)
+            tasks.renew([*(locate() for locate in self._tracked), *renew_parts()])
+
         pairs = zip(tasks.batches, sinks, strict=True)
         claimed = {batch: sink for batch, sink in pairs if isinstance(sink, Claims)}
         tasks.keeps = bool(claimed)
-        Driver(self._crew, self._job, tasks, self._news, self._emit).run(self._ranked(tasks.keeps))
-        if claimed:
-            self._claim(tasks, claimed)
-
-    def _claim(self, tasks: Round, claimed: dict[Batch, Claims]) -> None:
-        """Nothing has to wait for the scheduler to learn of the pieces."""
+        for batch, claims in claimed.items():
+            if claims.wanted is not None:
+                chunks = claims.sink.chunks
+                tasks.skip(batch, chunks, set(range(chunks.count)) - claims.wanted)
+        driver = Driver(self._crew, self._job, tasks, self._emit, renew)
+        driver.run(self._ranked(tasks.keeps), self.cancellation)
         by_worker: dict[str, list[Claimed]] = {}
-        for task, worker in tasks.done.items():
+        for task, worker in tasks.done.items() if claimed else ():
             batch, numbers = tasks.locate(task)
             found = claimed[batch].add(self._crew.client, worker, batch.order.boxes(numbers))
             by_worker.setdefault(worker, []).extend(found)
         for worker, pieces in by_worker.items():
-            self._crew.start(claim(self._crew.client, worker, pieces))
+            if pieces:  # nothing has to wait for the scheduler to learn of them
+                self._crew.link.soon(
+                    self._crew.link.start, claim(self._crew.client, worker, pieces)
+                )
 
     def _ranked(self, by_room: bool) -> list[str]:
         """The workers from the one whose turn it is, or from the one that holds least."""
-        members = list(self._crew.members())
+        members = list(self._crew.present())
         start = self._turn % max(1, len(members))
         members = members[start:] + members[:start]
         if by_room:
@@ -170,11 +292,9 @@ class Execution:
         return members
 
     def _claims(self, kind: str, tiling: Chunks, dtype: DType) -> Claims:
-        self._made.append(Claims(self._name(kind), tiling, dtype))
+        name = piece_name(kind, self._crew.engine + next(self._tickets))
+        self._made.append(Claims(name, tiling, dtype))
         return self._made[-1]
-
-    def _name(self, kind: str) -> str:
-        return piece_name(kind, self._crew.engine + next(self._tickets))
 
     @contextlib.contextmanager
     def _tidying(self) -> Iterator[None]:
@@ -183,23 +303,18 @@ class Execution:
             yield
         except BaseException:
             if self._made:
-                with contextlib.suppress(BackendUnavailable):
-                    self._crew.cancel(self._job, list(self._crew.members()))
+                with contextlib.suppress(ClusterLost):
+                    self._crew.cancel(self._job, list(self._crew.present()))
             raise
         finally:
+            self._tracked.clear()
             while self._made:
                 self._made.pop().close()
 
     def _check(self) -> None:
-        if self._cancelled:
-            raise JobCancelled("the job was cancelled")
+        self.cancellation.check()
+        self._crew.glance()
 
 
 def _store(sink: Store | Claims) -> Store:
     return sink.sink if isinstance(sink, Claims) else sink
-
-
-def _box_by_box(order: Order, chunks: Chunks, shares: int) -> Batch:
-    count, shares = chunks.count, max(1, shares)
-    runs = [range(count * n // shares, count * (n + 1) // shares) for n in range(shares)]
-    return Batch(order, count, lambda task: range(task, task + 1), runs)

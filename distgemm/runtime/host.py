@@ -14,7 +14,6 @@ import select
 import shutil
 import signal
 import sys
-import tempfile
 import threading
 import traceback
 from typing import Any
@@ -23,8 +22,10 @@ import dask
 from distributed import Nanny, Scheduler, SchedulerPlugin
 
 # The scheduler unpickles each task, and so would import this during the first job.
-import distgemm.runtime.station  # noqa: F401
+import distgemm.runtime.errands  # noqa: F401
+from distgemm.runtime import credentials
 from distgemm.runtime.latency import send_at_once
+from distgemm.signals import STOPPING
 
 _LOOPBACK = "127.0.0.1"
 _ANY_PORT = f"{_LOOPBACK}:0"
@@ -38,6 +39,8 @@ _WORKER_OPTIONS: dict[str, Any] = {
     "preload": ["distgemm.runtime.latency"],
 }
 _RESIDENT_SHARE = 0.8  # of a GPU, beyond which its workers spill to the host
+_ROUTES = "distributed.scheduler.http.routes"
+_ROUTES_THAT_ACT = ("distributed.http.scheduler.api", "distributed.http.proxy")  # without a login
 _CONFIG = {
     "distributed.worker.profile.enabled": False,  # its sampling thread competes for the GIL
     "distributed.scheduler.work-stealing": False,  # the driver places the tasks
@@ -55,16 +58,18 @@ class _PromptScheduler(SchedulerPlugin):
             send_at_once(scheduler.client_comms[client])
 
 
-def _worker(scheduler: str, backend: str, gpus: list[str | None], number: int) -> Any:
+def _worker(scheduler: Scheduler, backend: str, gpus: list[str | None], number: int) -> Any:
     """A worker that sees its GPU alone from its first instruction on."""
-    gpu = gpus[number]
-    options = {**_WORKER_OPTIONS, "name": f"{backend}-{number}"}
+    gpu, address = gpus[number], scheduler.address
+    options = {**_WORKER_OPTIONS, "name": f"{backend}-{number}", "security": scheduler.security}
+    if address.startswith("tls"):
+        options["protocol"] = "tls"
     if backend == "cpu":
-        return Nanny(scheduler, env={} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}, **options)
+        return Nanny(address, env={} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}, **options)
     from dask_cuda import CUDAWorker
 
     os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu)  # dask-cuda starts a worker for each entry
-    return CUDAWorker(scheduler, device_memory_limit=_RESIDENT_SHARE / gpus.count(gpu), **options)
+    return CUDAWorker(address, device_memory_limit=_RESIDENT_SHARE / gpus.count(gpu), **options)
 
 
 def _end_with_parent(parent: int, directory: str) -> None:
@@ -81,17 +86,21 @@ def _end(directory: str) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)  # a group that this process leads, or an error
 
 
-async def _serve(backend: str, gpus: list[str | None], reply: int, protocol: str) -> None:
+async def _serve(
+    backend: str, gpus: list[str | None], reply: int, protocol: str, directory: str
+) -> None:
     scheduler = await Scheduler(
         host=_LOOPBACK,
         port=0,
         protocol=protocol,
+        security=credentials.create(directory) if protocol == "tls" else None,
         dashboard=importlib.util.find_spec("bokeh") is not None,
         dashboard_address=_ANY_PORT,
         plugins=[_PromptScheduler()],
     )
-    workers = [_worker(scheduler.address, backend, gpus, i) for i in range(len(gpus))]
+    workers = [_worker(scheduler, backend, gpus, i) for i in range(len(gpus))]
     await asyncio.gather(*workers)
+    credentials.publish(directory, scheduler.address)
     os.write(reply, f"{scheduler.address}\n".encode())
     await scheduler.finished()
 
@@ -101,11 +110,14 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     settings = json.loads(sys.argv[1])
-    directory = tempfile.mkdtemp(prefix="distgemm-", dir=dask.config.get("temporary-directory"))
+    directory = settings["directory"]
+    for number in (*STOPPING, signal.SIGHUP):  # which a batch system sends to every process
+        signal.signal(number, lambda *_: _end(directory))
     watch = (settings.pop("parent"), directory)
     threading.Thread(target=_end_with_parent, args=watch, daemon=True).start()
     try:
-        with dask.config.set({**_CONFIG, "temporary-directory": directory}):
+        routes = [x for x in dask.config.get(_ROUTES) if x not in _ROUTES_THAT_ACT]
+        with dask.config.set({**_CONFIG, _ROUTES: routes, "temporary-directory": directory}):
             asyncio.new_event_loop().run_until_complete(_serve(**settings))
     except Exception:
         traceback.print_exc()

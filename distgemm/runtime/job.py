@@ -6,13 +6,14 @@ import secrets
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from distgemm.errors import DistgemmError, JobCancelled
-from distgemm.events import Event, JobEnded, JobStarted, Listener, Report, Tally
+from distgemm.events import Event, JobEnded, JobStarted, Listener, Report, Tally, TaskDone, TaskLost
 from distgemm.planning.plan import Plan
 from distgemm.runtime.crew import Crew
 from distgemm.runtime.execution import Execution
@@ -41,7 +42,7 @@ class Job:
         self._work: Work | None = work
         self._backend = crew.backend
         self._tally = Tally()
-        self._emit = partial(_broadcast, (self._tally, *listeners))
+        self._emit = partial(_broadcast, (self._tally, _warn_of_mismatches, *listeners))
         self._execution = Execution(crew, self.id, self._emit, work.turn)
         with contextlib.ExitStack() as reserved:
             for operand in work.inputs:
@@ -71,7 +72,7 @@ class Job:
 
     def cancel(self) -> bool:
         """Stop the job, and wait until it writes no more. False if it ended by itself first."""
-        self._execution.cancel()
+        self._execution.cancellation.request()
         # A signal handler may call this on the job's own thread, which cannot wait for itself.
         if self._thread is not threading.current_thread():
             self._done.wait()
@@ -86,15 +87,17 @@ class Job:
         self._thread = threading.current_thread()
         precision, flops = (work.plan.precision, work.plan.op.flops) if work.plan else ("full", 0)
         try:
+            what = (work.op, self._backend, precision, work.tasks, flops)
             self._emit(
-                JobStarted(self.id, self.name, work.op, self._backend, precision, work.tasks, flops)
+                JobStarted(self.id, self.name, *what, bool(work.plan and work.plan.cuts.checked))
             )
             with self._reserved, scope:
                 self._result = work.do(self._execution)
             state = "done"
         except BaseException as error:
             self._error = _bare(error)
-            state = "cancelled" if isinstance(error, JobCancelled | KeyboardInterrupt) else "failed"
+            stopped = isinstance(error, JobCancelled | KeyboardInterrupt | SystemExit)
+            state = "cancelled" if stopped else "failed"
         try:
             self._emit(JobEnded(self.id, state, time.perf_counter() - start))
             if self.report is not None:
@@ -111,6 +114,16 @@ def _bare(error: BaseException) -> BaseException:
     bare.__cause__ = error.__cause__
     traceback.clear_frames(error.__traceback__)
     return bare
+
+
+def _warn_of_mismatches(event: Event) -> None:
+    wrong = isinstance(event, TaskDone) and event.usage.mismatches
+    if isinstance(event, TaskDone | TaskLost) and (wrong or getattr(event, "mismatch", False)):
+        warnings.warn(
+            f"verify found a wrong tile from the worker {event.worker}, which has been or will be "
+            "recomputed; test that worker's hardware",
+            stacklevel=1,
+        )
 
 
 def _broadcast(listeners: Sequence[Listener], event: Event) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,30 +10,36 @@ from distgemm import dtypes
 from distgemm.backends.base import Array
 from distgemm.backends.cpu import CpuCalculator
 from distgemm.dtypes import HostArray
-from distgemm.errors import JobCancelled
+from distgemm.errors import JobCancelled, WrongResult
 from distgemm.geometry import Box, layout, shape_of
 from distgemm.ops.parts import Finish
 from distgemm.runtime.orders import Copy, Total
-from distgemm.runtime.steps import Stages
 from distgemm.runtime.transfers import Transfer
+from distgemm.runtime.workspace import Stages
 from distgemm.storage.arrays import ArrayAccess
 from distgemm.storage.base import Access
 from distgemm.storage.site import Site
 
 
 def move(
-    stages: Stages, site: Site, order: Copy | Total, boxes: range, accesses: Sequence[Access]
+    stages: Stages,
+    site: Site,
+    order: Copy | Total,
+    boxes: Iterable[Box],
+    accesses: Sequence[Access],
 ) -> int:
     """`accesses` are the sources and then the sink. Returns the traffic."""
     *sources, sink = accesses
     traffic_bytes = 0
-    for box in order.boxes(boxes):
+    for box in boxes:
         if site.stop.is_set():
             raise JobCancelled("the job has stopped")
         if isinstance(order, Copy):
             traffic_bytes += _copy(stages, site, order, box, sources[0], sink)
             continue
         values = add_up(order.finish, sources, box)
+        if order.checked and values.tobytes() != add_up(order.finish, sources, box).tobytes():
+            raise WrongResult("it has added up the same parts to two totals; test its memory")
         room = sink.room(box, values.dtype, layout(values.shape, values.itemsize))
         if room is None:
             sink.write(box, values)

@@ -22,6 +22,7 @@ class Assignment:
     cuts: Cuts
     memory_bytes: int  # the limit, which reused memory must keep too
     part: int = 0  # of the sum
+    journaled: bool = False  # whether the client wants to hear of each tile once it is written
 
     def boxes(self, numbers: range) -> Iterator[Box]:
         """Of the output."""
@@ -52,6 +53,7 @@ class Total:
     sink: Store
     chunks: Chunks
     finish: Finish
+    checked: bool = False  # whether each total is formed twice
 
     def boxes(self, numbers: range) -> Iterator[Box]:
         return map(self.chunks.box, numbers)

@@ -1,28 +1,66 @@
 """A worker's pipeline: its threads, its memory, and the turns that tasks take in it."""
 
 import contextlib
+import functools
+import itertools
+import operator
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
 from distgemm.backends.base import Array
-from distgemm.errors import JobCancelled
+from distgemm.errors import DistgemmError, JobCancelled, WorkerUnfit
 from distgemm.events import Usage
+from distgemm.planning import shrinking
+from distgemm.planning.cuts import Cuts
 from distgemm.runtime import moves
+from distgemm.runtime.deliveries import Deliveries
+from distgemm.runtime.examiner import Examiner, Slack
 from distgemm.runtime.orders import Assignment, Copy, Order, Total
-from distgemm.runtime.steps import Stages, Task
+from distgemm.runtime.steps import Task
 from distgemm.runtime.transfers import Channel
-from distgemm.runtime.workspace import Workspace
+from distgemm.runtime.workspace import Stages, Workspace
 from distgemm.storage.base import Access
 from distgemm.storage.borrower import Borrower
 from distgemm.storage.mailbox import Mailbox
 from distgemm.storage.shelf import Shelf
 from distgemm.storage.site import Site
+from distgemm.storage.views import Guarded
+from distgemm.units import MiB
 
 _REUSE_SLACK = 1.05  # memory is kept for the next job if it is at most this much too large
-_REMEMBERED_JOBS = 1024
+_REMEMBERED_JOBS, _REMEMBERED_TERMS = 1024, 64
+_SHRINKAGE, _MOST_SHORTAGES = 0.75, 24
+_FULL_BYTES = 64 * MiB  # with less free than this, a library's error is put down to memory
+_STOP_SECONDS = 0.1
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Caller:
+    on_issued: Callable[[], None] = _nothing  # from when the next task's steps can follow
+    permit: Callable[[threading.Event], None] = _nothing  # as in `Site`, unless the event is set
+    report: Callable[[list[int]], None] = _nothing  # hears of the tiles of a journaled job
+
+
+@dataclass
+class _Terms:
+    """What this worker has learnt of a job."""
+
+    memory_bytes: int
+    shortages: int = 0
+    cause: str = "the memory limit is too low"
+    slack: Slack = field(default_factory=Slack)
+
+
+class _Shortage(Exception):
+    """The job's limit has been lowered, and the task should start again."""
 
 
 class Pipeline:
@@ -37,7 +75,9 @@ class Pipeline:
             uploads=Channel(backend, True, threads, buffer_bytes),
             compute=compute,
             calculator=compute.submit(backend.calculator).result(),
+            inspector=ThreadPoolExecutor(1, "distgemm-inspector"),
             downloads=Channel(backend, False, threads, buffer_bytes),
+            clerk=ThreadPoolExecutor(1, "distgemm-clerk"),
         )
         self._borrower, self._mailbox, self._shelf = borrower, mailbox, shelf
         shelf.release_idle = lambda: self.release_if_idle(0)
@@ -49,31 +89,34 @@ class Pipeline:
         self._moving: dict[threading.Event, str] = {}  # the job of each other task, by its stop
         self._idle_since = time.monotonic()
         self._cancelled: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
+        self._terms: dict[tuple[str, int], _Terms] = {}  # by job and part
         self._closed = False
 
-    def run(self, order: Order, numbers: range, on_issued: Callable[[], None]) -> Usage:
-        """The next task's steps follow this one's without a gap, from `on_issued` on."""
-        if not isinstance(order, Assignment):
-            return self._move(order, numbers)
-        with contextlib.ExitStack() as opened, contextlib.ExitStack() as turn:
-            turn.enter_context(self._turn)
-            workspace = self._enter(order)
-            opened.callback(self._leave)
-            site, (*sources, sink) = opened.enter_context(self._opened(order, workspace.stop))
-            task = Task(self.stages, workspace, order, sources, sink)
-            try:
-                task.issue(numbers)
-                turn.close()
-                on_issued()
-                task.finish()
-            except BaseException as error:
-                cause = workspace.fail(error)
-                task.settle()
-                raise cause from None
-            return _usage(site, task.kernel_seconds, task.traffic_bytes, self._memory.nbytes)
+    @property
+    def is_near_client(self) -> bool:
+        return self._borrower.reaches_client
 
-    def site(self, job: str, stop: threading.Event) -> Site:
-        return Site(job, stop, self._borrower, self._mailbox, self._shelf)
+    def run(self, order: Order, runs: Sequence[range], caller: Caller | None = None) -> Usage:
+        """The tiles or boxes of these numbers. Some are done again, if need be in less memory."""
+        caller = caller or Caller()
+        if not isinstance(order, Assignment):
+            return self._move(order, runs, caller)
+        terms = self._terms_of(order)
+        examiner, usages, shortages = Examiner(terms.slack), list[Usage](), 0
+        while runs:
+            try:
+                usage, doubted = self._pass(order, runs, caller, examiner, again=bool(usages))
+            except _Shortage:
+                shortages += 1
+                continue
+            usages.append(replace(usage, recomputed=len(doubted)))
+            runs, caller = [range(n, n + 1) for n in doubted], replace(caller, on_issued=_nothing)
+        total = functools.reduce(operator.add, usages)
+        mismatches = examiner.mismatches
+        return replace(total, retries=shortages + mismatches, mismatches=mismatches)
+
+    def site(self, job: str, stop: threading.Event, permit: Callable[[], None] = _nothing) -> Site:
+        return Site(job, stop, self._borrower, self._mailbox, self._shelf, permit)
 
     def cancel(self, job: str) -> None:
         """Stop a job. Once this returns, none of its tasks writes anything here."""
@@ -93,7 +136,8 @@ class Pipeline:
             self._stop(lambda _: True, JobCancelled("the engine was closed"))
             self._release()
         self.stages.compute.submit(self.stages.calculator.close)
-        self.stages.compute.shutdown()
+        for thread in (self.stages.compute, self.stages.inspector, self.stages.clerk):
+            thread.shutdown()
         self.stages.uploads.close()
         self.stages.downloads.close()
 
@@ -104,25 +148,100 @@ class Pipeline:
         workspace = self._workspace
         if workspace is not None and is_meant(workspace.job):
             workspace.fail(reason)
-            self._changed.wait_for(lambda: self._workspace is not workspace or not self._running)
+            while not self._changed.wait_for(
+                lambda: self._workspace is not workspace or not self._running, _STOP_SECONDS
+            ):
+                # A CPU's step can be long, and nothing is written after it.
+                if workspace.computing and not self._closed and workspace.is_quiet():
+                    break
         self._changed.wait_for(lambda: not any(stop in self._moving for stop in stops))
 
-    @contextlib.contextmanager
-    def _opened(self, order: Order, stop: threading.Event) -> Iterator[tuple[Site, list[Access]]]:
-        """Its sources, and then its sink."""
-        site = self.site(order.job, stop)
-        with contextlib.ExitStack() as opened:
-            stores = (*order.sources, order.sink)
-            yield site, [opened.enter_context(contextlib.closing(s.open(site))) for s in stores]
+    def _pass(
+        self,
+        order: Assignment,
+        runs: Sequence[range],
+        caller: Caller,
+        examiner: Examiner,
+        again: bool,
+    ) -> tuple[Usage, list[int]]:
+        """Returns the tiles that are in doubt as well."""
+        with contextlib.ExitStack() as opened, contextlib.ExitStack() as turn:
+            turn.enter_context(self._turn)
+            workspace = self._enter(order)
+            opened.callback(self._leave)
+            site, accesses = opened.enter_context(self._opened(order, workspace.stop, caller))
 
-    def _move(self, order: Copy | Total, numbers: range) -> Usage:
+            def sync() -> None:
+                if order.journaled and not self.is_near_client:  # else the client's sync serves
+                    accesses[-1].sync()
+
+            def report(tiles: list[int]) -> None:
+                sync()
+                caller.report(tiles)
+
+            heard = report if order.journaled else None
+            deliveries = Deliveries(self.stages, workspace, accesses, examiner, heard)
+            task = Task(self.stages, workspace, order, accesses, deliveries)
+            if again:
+                workspace.distrust_panels()
+            try:
+                for run in runs:
+                    task.issue(run)
+                turn.close()
+                caller.on_issued()
+                task.finish()
+            except BaseException as error:
+                cause = workspace.fail(error)
+                task.settle()
+                raise self._blamed(order, workspace.cuts, cause) from None
+            sync()
+            usage = _usage(site, task.kernel_seconds, task.traffic_bytes, self._memory.nbytes)
+            shrunk = workspace.cuts.portion is not None
+            return replace(usage, shrunk=shrunk), sorted(deliveries.doubted)
+
+    def _terms_of(self, order: Assignment) -> _Terms:
+        with self._changed:
+            if len(self._terms) > _REMEMBERED_TERMS:
+                del self._terms[next(iter(self._terms))]
+            fresh = _Terms(order.memory_bytes)
+            return self._terms.setdefault((order.job, order.part), fresh)
+
+    def _blamed(self, order: Assignment, cuts: Cuts, error: BaseException) -> BaseException:
+        """A lack of memory becomes a lower limit for the job. Libraries report it in many ways."""
+        lacking = isinstance(error, MemoryError)
+        if not lacking and isinstance(error, Exception) and not isinstance(error, DistgemmError):
+            with contextlib.suppress(Exception):
+                lacking = self.stages.backend.device().free_bytes < _FULL_BYTES
+        if not lacking:
+            return error
+        terms, less = self._terms_of(order), int(cuts.workspace_bytes * _SHRINKAGE)
+        terms.shortages += less < terms.memory_bytes
+        terms.memory_bytes = min(terms.memory_bytes, less)
+        terms.cause = f"{type(error).__name__}: {error}"
+        return _Shortage()
+
+    @contextlib.contextmanager
+    def _opened(
+        self, order: Order, stop: threading.Event, caller: Caller
+    ) -> Iterator[tuple[Site, list[Access]]]:
+        """Its sources, and then its sink."""
+        site = self.site(order.job, stop, functools.partial(caller.permit, stop))
+        with contextlib.ExitStack() as opened:
+            *sources, sink = (
+                opened.enter_context(contextlib.closing(store.open(site)))
+                for store in (*order.sources, order.sink)
+            )
+            yield site, [*sources, Guarded(sink, site.permit)]
+
+    def _move(self, order: Copy | Total, runs: Sequence[range], caller: Caller) -> Usage:
         stop = threading.Event()
         with self._changed:
             self._check_open(order.job)
             self._moving[stop] = order.job
         try:
-            with self._opened(order, stop) as (site, accesses):
-                return _usage(site, 0.0, moves.move(self.stages, site, order, numbers, accesses), 0)
+            with self._opened(order, stop, caller) as (site, accesses):
+                boxes = itertools.chain.from_iterable(map(order.boxes, runs))
+                return _usage(site, 0.0, moves.move(self.stages, site, order, boxes, accesses), 0)
         finally:
             with self._changed:
                 del self._moving[stop]
@@ -135,7 +254,8 @@ class Pipeline:
     def _enter(self, assignment: Assignment) -> Workspace:
         def current() -> bool:
             workspace, wanted = self._workspace, (assignment.job, assignment.part)
-            return workspace is not None and (workspace.job, workspace.part) == wanted
+            sound = workspace is not None and workspace.error is None
+            return workspace is not None and sound and (workspace.job, workspace.part) == wanted
 
         with self._changed:
             self._changed.wait_for(lambda: current() or not self._running)
@@ -150,16 +270,25 @@ class Pipeline:
             self._running -= 1
             if not self._running and self._workspace is not None:
                 self._workspace.let_go()
+                if self._workspace.error is not None:  # whose frames hold on to pieces
+                    self._workspace = None
             self._idle_since = time.monotonic()
             self._changed.notify_all()
 
     def _new_workspace(self, assignment: Assignment) -> Workspace:
-        stages, needed = self.stages, assignment.cuts.workspace_bytes
-        most = min(needed * _REUSE_SLACK, assignment.memory_bytes)
-        if self._memory is None or not needed <= self._memory.size <= most:
-            self._release()
-            self._memory = self._shelf.allocating(lambda: stages.backend.allocate(needed))
-        workspace = Workspace(assignment, self._memory, stages.backend, stages.calculator)
+        stages, terms = self.stages, self._terms_of(assignment)
+        cuts = shrinking.fitted(assignment.cuts, terms.memory_bytes)
+        if cuts is None or terms.shortages > _MOST_SHORTAGES:
+            raise WorkerUnfit(f"it is out of memory even in small steps ({terms.cause})")
+        needed, self._workspace = cuts.workspace_bytes, None
+        most = min(needed * _REUSE_SLACK, terms.memory_bytes)
+        try:
+            if self._memory is None or not needed <= self._memory.size <= most:
+                self._release()
+                self._memory = self._shelf.allocating(lambda: stages.backend.allocate(needed))
+            workspace = Workspace(assignment, cuts, self._memory, stages)
+        except Exception as error:
+            raise self._blamed(assignment, cuts, error) from None
 
         def adopt() -> None:
             try:

@@ -3,17 +3,20 @@
 A job is one round, or two if its sum is cut across workers.
 """
 
+import itertools
 import math
 import pickle
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from distgemm.chunks import Chunks
 from distgemm.geometry import Box
 from distgemm.ops.base import Abilities
 from distgemm.ops.spmm import Spmm
 from distgemm.planning import slots
+from distgemm.planning.plan import Plan
 from distgemm.regions import resolved
 from distgemm.runtime.orders import Assignment, Order
 from distgemm.storage.base import Store
@@ -31,7 +34,38 @@ class Batch:
     tasks: int
     numbers_of: Callable[[int], range]  # the tiles or boxes of a task
     shares: Sequence[range]  # runs of tasks that are best done by one worker
+    skipped: set[int] = field(default_factory=set)  # tiles or boxes that need no computing
     _payloads: dict[float, bytes | None] = field(default_factory=dict)
+    _note: Callable[[Iterable[Box]], None] | None = None
+
+    def follow(self, note: Callable[[Iterable[Box]], None]) -> None:
+        """Have workers report each tile once it is written, and tell `note` of it."""
+        assert isinstance(self.order, Assignment)
+        self.order, self._note = replace(self.order, journaled=True), note
+
+    def written(self, numbers: Iterable[int]) -> None:
+        """Any thread may call this."""
+        if self._note is not None:
+            order, new = self.order, [number for number in numbers if number not in self.skipped]
+            self.skipped.update(new)
+            self._note(box for number in new for box in order.boxes(range(number, number + 1)))
+
+    def spans(self, numbers: range) -> list[tuple[int, int]]:
+        """Where each run of them that is not skipped starts and stops."""
+        if not self.skipped:
+            return [(numbers.start, numbers.stop)]
+        groups = itertools.groupby(numbers, self.skipped.__contains__)
+        runs = (list(run) for skipped, run in groups if not skipped)
+        return [(run[0], run[-1] + 1) for run in runs]
+
+    def renew(self, stores: Mapping[str, PiecesStore]) -> None:
+        def renewed(store: Store) -> Store:
+            if isinstance(store, NarrowedStore):
+                return replace(store, whole=renewed(store.whole))
+            return stores.get(store.name, store) if isinstance(store, PiecesStore) else store
+
+        self.order = replace(self.order, sources=tuple(map(renewed, self.order.sources)))
+        self._payloads.clear()
 
     def payload(self, abilities: Abilities, memory_bytes: float) -> bytes | None:
         """The order for such a worker, or None if that one cannot follow it."""
@@ -92,7 +126,8 @@ class Round:
     tasks_per_byte: float = 0.0
     stays: bool = False  # whether tasks stay with their worker however slow it is
     keeps: bool = False  # whether their results stay with their workers, and are lost with them
-    done: dict[int, str] = field(default_factory=dict)  # by whom
+    done: dict[int, str] = field(default_factory=dict)  # by whom, or "" if before the round
+    tokens: dict[str, str] = field(default_factory=dict)  # of those workers' stations
 
     @property
     def job(self) -> str:
@@ -105,6 +140,22 @@ class Round:
     @property
     def left(self) -> int:
         return len(self.tasks) - len(self.done)
+
+    def skip(self, batch: Batch, tiling: Chunks, present: Collection[int]) -> None:
+        """These chunks of the batch's result are there already."""
+        first = next(first for first, other in self.numbered() if other is batch)
+        for task in range(batch.tasks) if present else ():
+            numbers = batch.numbers_of(task)
+            boxes = zip(numbers, batch.order.boxes(numbers), strict=True)
+            batch.skipped.update(n for n, box in boxes if tiling.number(box) in present)
+            if not batch.spans(numbers):
+                self.done[first + task] = ""
+
+    def renew(self, stores: Iterable[PiecesStore]) -> None:
+        """Its tasks read these arrays where they are now."""
+        by_name = {store.name: store for store in stores}
+        for batch in self.batches:
+            batch.renew(by_name)
 
     def undo(self, worker: str) -> list[int]:
         """Forget the tasks that it has done, and return them."""
@@ -155,6 +206,26 @@ class Round:
             queues.setdefault(placed.get(number) or next(free), []).extend(tasks)
         backlog = local_bytes / max(1, len(self.tasks)) * self.tasks_per_byte
         return queues, math.inf if self.stays else backlog
+
+
+def products_of(
+    plan: Plan, ticket: str, sources: Sequence[tuple[Store, ...]], sinks: Sequence[Store]
+) -> Round:
+    """`sources` and `sinks` are those of each part."""
+    batches, limit = [], plan.hardware.memory_bytes
+    for number, part in enumerate(plan.parts):
+        order = Assignment(ticket, sources[number], sinks[number], part.cuts, limit, number)
+        shares = [part.share(worker) for worker in range(part.workers)]
+        batches.append(Batch(order, part.tasks, part.tiles_of, shares))
+    task_seconds = plan.predicted_seconds * plan.workers / max(1, plan.tasks)
+    per_byte = 1 / (plan.hardware.rates.network_bytes * task_seconds) if plan.tasks else 0
+    return Round(plan.op.name, batches, tasks_per_byte=per_byte)
+
+
+def box_by_box(order: Order, chunks: Chunks, shares: int) -> Batch:
+    count, shares = chunks.count, max(1, shares)
+    runs = [range(count * n // shares, count * (n + 1) // shares) for n in range(shares)]
+    return Batch(order, count, lambda task: range(task, task + 1), runs)
 
 
 def _fitted(order: Order, memory_bytes: float) -> Order | None:

@@ -1,63 +1,57 @@
-"""What one engine keeps inside one Dask worker, and the functions that Dask runs there."""
+"""What one engine keeps inside one Dask worker."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import logging
 import os
-import pickle
-import socket
+import secrets
 import threading
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 import threadpoolctl
-from dask.system import cpu_count
-from distributed import get_worker, secede
+from distributed import get_worker
 
 from distgemm.backends.base import Device
 from distgemm.backends.table import open_backend
 from distgemm.dtypes import HostArray
-from distgemm.errors import BackendUnavailable, JobCancelled
-from distgemm.events import Usage
+from distgemm.errors import WorkerBroken
 from distgemm.geometry import Shape
 from distgemm.ops.base import Abilities
 from distgemm.planning.hardware import Rates
-from distgemm.runtime import calibration, gpus
+from distgemm.runtime import calibration
+from distgemm.runtime.attempts import Attempts
+from distgemm.runtime.lease import Lease
 from distgemm.runtime.pipeline import Pipeline
 from distgemm.runtime.transfers import LEAST_HOST_BYTES, size_staging
 from distgemm.storage.borrower import Borrower
 from distgemm.storage.mailbox import Mailbox
 from distgemm.storage.shelf import Key, Shelf, serve_piece
-from distgemm.version import VERSION
+
+_log = logging.getLogger("distgemm")
 
 _IDLE_SECONDS = 10.0  # after which a worker gives its working memory back
+_LAST_WORDS_SECONDS = 1.0  # for the error of a broken worker to reach the scheduler
 _MOST_COPY_THREADS = {"cpu": 4, "cuda": 16}
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What a worker says of itself before a back end is chosen."""
-
-    version: str
-    host: str
-    cores: int
-    gpu_problem: str | None  # why the CUDA back end cannot run there
-    has_gpu: bool
-    dask_limit_bytes: int | None  # near which Dask pauses or kills the worker
 
 
 @dataclass(frozen=True)
 class Settings:
     engine: str
+    client: str  # as the scheduler knows it
     backend: str
     lender: str
     cores: int  # this worker's part of its host
     host_memory_bytes: int | None
     dask_limit_bytes: int | None
+    silence_seconds: float
 
 
 @dataclass(frozen=True)
 class Profile:
+    token: str  # tells a station from an earlier one at the same address
     device: Device
     abilities: Abilities
     rates: Rates
@@ -65,26 +59,32 @@ class Profile:
     dask_limit_bytes: int | None
 
 
-class Restarted(Exception):
-    """The worker is a new process under an address that the engine knows."""
+def topic_of(engine: str) -> str:
+    """Of the events in which Dask brings a client the messages of other hosts."""
+    return f"distgemm-{engine}"
 
 
 class Station:
     def __init__(self, stations: "Stations", settings: Settings) -> None:
+        self._stations, self._settings, worker = stations, settings, stations.worker
         self._closing = threading.Lock()
         self._closed = threading.Event()
+        self.lease = Lease(settings.silence_seconds)
         with contextlib.ExitStack() as cleanup:
-            backend = open_backend(settings.backend)
-            borrower = self.borrower = Borrower(settings.lender, backend.lock)
+            cleanup.callback(stations.pop, settings.engine, None)  # last, so that others can wait
+            backend = self._backend = open_backend(settings.backend)
+            borrower = self._borrower = Borrower(settings.lender, backend.lock)
             cleanup.callback(borrower.close)
             threads, buffer_bytes = size_staging(
                 min(settings.cores, _MOST_COPY_THREADS[settings.backend]),
                 settings.host_memory_bytes or _default_staging_bytes(settings.dask_limit_bytes),
             )
-            worker = stations.worker
-            self.mailbox, shelf = Mailbox(worker.loop.asyncio_loop), Shelf(worker, backend)
+            self.mailbox = Mailbox(worker.loop.asyncio_loop)
+            shelf = Shelf(worker, backend, settings.silence_seconds)
             cleanup.callback(shelf.drop, settings.engine)
             self.pipeline = Pipeline(borrower, self.mailbox, shelf, threads, buffer_bytes)
+            self.attempts = Attempts(self.pipeline, self.lease, self._tell, self._check_device)
+            cleanup.callback(self.attempts.close)
             cleanup.callback(self.pipeline.close)
             stages = self.pipeline.stages
             if settings.backend == "cpu":  # OpenMP keeps its count per thread
@@ -98,13 +98,12 @@ class Station:
             device = backend.device()
             self._cleanup = cleanup.pop_all()
         stations[settings.engine] = self
-        stations.known.add(settings.engine)
-        self._cleanup.callback(stations.pop, settings.engine, None)
         self.profile = Profile(
+            secrets.token_hex(8),
             device,
             backend.abilities,
             rates,
-            borrower.watch_client(self.close),
+            borrower.watch_client(worker.address, self.attempts.begin, self.close),
             settings.dask_limit_bytes,
         )
         threading.Thread(target=self._tidy, name="distgemm-tidy", daemon=True).start()
@@ -114,9 +113,44 @@ class Station:
             self._closed.set()
             self._cleanup.close()
 
+    def _tell(self, *message: Any) -> None:
+        if self._borrower.reaches_client:
+            self._borrower.tell(*message)
+        else:
+            self._stations.worker.log_event(topic_of(self._settings.engine), message)
+
+    def _check_device(self, job: str) -> None:
+        """After a failure. Some CUDA errors stick to a process, which its nanny then replaces."""
+        try:
+            self._backend.synchronize()
+        except Exception as error:
+            cause = self._stations.broken = f"its GPU has failed ({type(error).__name__}: {error})"
+            self.pipeline.cancel(job)
+            if self._stations.worker.nanny:
+                _log.error("this worker restarts, because %s", cause)
+                threading.Timer(_LAST_WORDS_SECONDS, os._exit, [1]).start()
+            raise WorkerBroken(cause) from None
+
     def _tidy(self) -> None:
-        while not self._closed.wait(_IDLE_SECONDS / 2):
-            self.pipeline.release_if_idle(_IDLE_SECONDS)
+        while not self._closed.wait(min(_IDLE_SECONDS / 2, self.lease.pulse_seconds)):
+            if self._stations.broken is None:
+                self.pipeline.release_if_idle(_IDLE_SECONDS)
+            if self.lease.misses_pulses and self._client_has_gone():
+                self.close()
+
+    def _client_has_gone(self) -> bool:
+        """One that is only suspended keeps its station, and its Residents."""
+        worker = self._stations.worker
+
+        async def ask() -> bool:
+            events = await worker.scheduler.events(topic=self._settings.client)
+            return bool(events) and events[-1][1].get("action") == "remove-client"
+
+        try:
+            answer = asyncio.run_coroutine_threadsafe(ask(), worker.loop.asyncio_loop)
+            return answer.result(self.lease.pulse_seconds)
+        except (OSError, RuntimeError, concurrent.futures.CancelledError):
+            return False
 
 
 def _default_staging_bytes(dask_limit_bytes: int | None) -> int | None:
@@ -128,11 +162,13 @@ class Stations(dict[str, Station]):
 
     def __init__(self, worker: Any) -> None:
         self.worker = worker
-        self.known: set[str] = set()  # every engine that has had one
+        self.closing = False
+        self.broken: str | None = None  # why its GPU can no longer be used
         worker.handlers.update(
             distgemm_hello=self._hello,
             distgemm_mail=self._mail,
             distgemm_piece=self._piece,
+            distgemm_pulse=self._pulse,
         )
 
     @classmethod
@@ -143,14 +179,24 @@ class Stations(dict[str, Station]):
         return stations
 
     def close(self) -> None:
+        self.closing = True
         for station in list(self.values()):
             station.close()
+
+    async def vacate(self, engine: str) -> None:
+        if station := self.get(engine):
+            await asyncio.to_thread(station.close)
 
     def _hello(self, engine: str) -> str | None:
         return self.worker.address if engine in self else None
 
+    async def _pulse(self, engine: str, stamp: float | None, vacate: bool) -> Any:
+        if vacate and self.broken is None:
+            await self.vacate(engine)
+        return self[engine].lease.renew(stamp) if engine in self and not vacate else None
+
     async def _piece(self, key: Key, region: list[Any]) -> dict[str, Any]:
-        return await serve_piece(self.worker, key, region)
+        return {} if self.broken else await serve_piece(self.worker, key, region)
 
     async def _mail(self, engine: str, verb: str, **arguments: Any) -> Any:
         """A courier's call. A station that has closed answers None."""
@@ -169,55 +215,9 @@ class Stations(dict[str, Station]):
         self.worker.update_data({key: data.view(dtype).reshape(shape)})
 
 
-def survey(dask_worker: Any) -> Survey:
-    Stations.of(dask_worker)  # any worker may come to hold a chunk that others need
-    present, problem = gpus.inspect(os.environ)
-    limit = dask_worker.memory_manager.memory_limit
-    return Survey(VERSION, socket.gethostname(), cpu_count(), problem, present, limit)
-
-
-async def open_station(settings: dict[str, Settings], dask_worker: Any) -> Profile:
-    mine = settings[dask_worker.address]
-    try:
-        station = await asyncio.to_thread(Station, Stations.of(dask_worker), mine)
-    except BackendUnavailable:
-        raise
-    except Exception as error:
-        raise BackendUnavailable(
-            f"the {mine.backend} back end cannot start: {type(error).__name__}: {error}"
-        ) from error
-    return station.profile
-
-
-async def close_station(engine: str, dask_worker: Any) -> None:
-    if station := Stations.of(dask_worker).get(engine):
-        await asyncio.to_thread(station.close)
-
-
-async def cancel_job(engine: str, job: str, dask_worker: Any) -> None:
-    if station := Stations.of(dask_worker).get(engine):
-        await asyncio.to_thread(station.pipeline.cancel, job)
-
-
 def of_this_worker(engine: str | None) -> Station | None:
     """For a task that may be running anywhere."""
     try:
         return Stations.of(get_worker()).get(engine or "")
     except ValueError:
         return None
-
-
-def run_task(engine: str, attempt: int, payload: bytes, numbers: range, more: bool) -> Usage:
-    """The Dask task. `more` says that further tasks of the job are meant for this worker."""
-    worker = get_worker()
-    stations = Stations.of(worker)
-    station = stations.get(engine)
-    if station is None:
-        raise JobCancelled("the worker is closing") if engine in stations.known else Restarted()
-    # With one thread, the next task could not start while this one waits for its last tiles.
-    on_issued = secede if more and worker.state.nthreads == 1 else lambda: None
-    order = pickle.loads(payload)
-    usage = station.pipeline.run(order, numbers, on_issued)
-    # A client on this host hears at once, about 5 ms before Dask brings it the same news.
-    station.borrower.tell(order.job, attempt, *vars(usage).values())
-    return usage

@@ -1,24 +1,24 @@
 """One task on its way through a worker's pipeline, step by step.
 
 The task's own thread starts uploads as far ahead as there are free slots. The compute thread
-launches each step when its panels have arrived, and starts a tile's download after its last step.
+launches each step when its panels have arrived, and starts a tile's delivery after its last step.
 """
 
 import concurrent.futures
 import contextlib
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future
 
-from distgemm.backends.base import Array, Backend, Calculator
-from distgemm.geometry import Box, shape_of
+from distgemm.backends.base import Array
+from distgemm.geometry import Box, index, relative, shape_of
 from distgemm.kernels.base import Step
 from distgemm.ops.base import Port
 from distgemm.regions import Region
+from distgemm.runtime.deliveries import Deliveries, Portion, Tile
 from distgemm.runtime.orders import Assignment
-from distgemm.runtime.transfers import Channel, Transfer
-from distgemm.runtime.workspace import Launched, OutputSlot, Panel, Workspace
+from distgemm.runtime.transfers import Transfer
+from distgemm.runtime.workspace import Launched, Panel, Stages, Workspace
 from distgemm.storage.base import Access, Store
 from distgemm.units import MiB
 
@@ -31,35 +31,18 @@ _MOST_BYTES_AHEAD = 384 * MiB
 _MOST_OVERTAKING_BYTES = 32 * MiB
 
 
-@dataclass(frozen=True)
-class Stages:
-    backend: Backend
-    uploads: Channel
-    compute: ThreadPoolExecutor  # one thread, which owns `calculator`
-    calculator: Calculator
-    downloads: Channel
-
-
-@dataclass(frozen=True)
-class _Tile:
-    region: Box  # of the output
-    array: Array
-    slot: OutputSlot
-    kept: bool  # whether `array` stays on the device as the result, and is not in the slot
-
-
 class Task:
     def __init__(
         self,
         stages: Stages,
         workspace: Workspace,
         assignment: Assignment,
-        sources: Sequence[Access],
-        sink: Access,
+        accesses: Sequence[Access],
+        deliveries: Deliveries,
     ) -> None:
         self._stages, self._workspace, self._assignment = stages, workspace, assignment
-        self._sources, self._sink = sources, sink
-        self._op = assignment.cuts.grid.op
+        *self._sources, self._sink = accesses
+        self._op, self._deliveries = workspace.cuts.grid.op, deliveries
         self._steps: deque[Future[Launched]] = deque()
         # Steps that needed an upload, each with the bytes uploaded up to and for it.
         self._waiting: deque[tuple[int, Future[Launched]]] = deque(maxlen=_MOST_STEPS_AHEAD)
@@ -74,19 +57,22 @@ class Task:
 
     def issue(self, tiles: range) -> None:
         """Queue every step. One task at a time may do this."""
-        cuts = self._assignment.cuts
+        cuts, numbers = self._workspace.cuts, iter(tiles)
         for boxes in cuts.order.groups(cuts.grid, tiles):
             assert len(boxes) <= cuts.output_slots
-            group = [self._begin(box) for box in boxes]
-            routes = [self._workspace.kernel.steps(box, self._sources) for box in boxes]
-            for steps in zip(*routes, strict=True):
-                for tile, step in zip(group, steps, strict=True):
-                    self._queue_step(tile, step)
+            begun = [self._begin(next(numbers), box) for box in boxes]
+            portions = list(zip(*map(cuts.portions, boxes), strict=True))
+            for own in portions:
+                last = own is portions[-1]
+                self._queue_together(
+                    [self._portion(*pair, last) for pair in zip(begun, own, strict=True)]
+                )
 
     def finish(self) -> None:
         """Wait until every tile has been written."""
         while self._steps:
             self._retire()
+        self._deliveries.finish()
 
     def settle(self) -> None:
         """After a failure, wait until neither a thread nor the device works for this task."""
@@ -99,31 +85,42 @@ class Task:
                 step.result().download.settle()
         for slot in list(self._workspace.outputs):
             slot.download.settle()
+        self._deliveries.settle()
         with contextlib.suppress(Exception):  # a broken device repeats the first error
             self._stages.backend.synchronize()
 
-    def _begin(self, box: Box) -> _Tile:
-        op, outputs = self._op, self._workspace.outputs
-        outputs.rotate()
+    def _begin(self, number: int, box: Box) -> Tile:
+        op = self._op
         region = op.region(op.output, box, range(0))
-        slot = outputs[0]
         strides = op.output.strides(shape_of(region), self._assignment.sink.transposed)
-        room = self._sink.room(region, op.output.dtype, strides)
-        if room is not None:
-            return _Tile(region, room, slot, kept=True)
-        array = self._view(slot.buffer, op.output, self._assignment.sink, region)
-        self._downloaded_bytes += array.nbytes
-        return _Tile(region, array, slot, kept=False)
+        return Tile(number, region, self._sink.room(region, op.output.dtype, strides))
 
-    def _queue_step(self, tile: _Tile, work: Step) -> None:
+    def _portion(self, tile: Tile, box: Box, last: bool) -> Portion:
+        op, workspace = self._op, self._workspace
+        workspace.outputs.rotate()
+        workspace.sums.rotate()
+        slot, region, array = workspace.outputs[0], op.region(op.output, box, range(0)), tile.room
+        if array is None or region != tile.region:
+            array = self._view(slot.buffer, op.output, self._assignment.sink, region)
+        self._downloaded_bytes += array.nbytes if tile.room is None else 0
+        return Portion(tile, box, region, array, slot, workspace.sums[0], last)
+
+    def _queue_together(self, group: Sequence[Portion]) -> None:
+        kernel, checker = self._workspace.kernel, self._workspace.checker
+        routes = [kernel.steps(portion.box, self._sources) for portion in group]
+        for steps in zip(*routes, strict=True):
+            for portion, step in zip(group, steps, strict=True):
+                self._queue_step(portion, checker.reads(step) if checker else step)
+
+    def _queue_step(self, portion: Portion, work: Step) -> None:
         self._workspace.check()
-        before = self._uploaded_bytes
+        before, kept = self._uploaded_bytes, portion.tile.room is not None
         panels = [
             None if box is None else self._fetch(i, box) for i, box in enumerate(work.regions)
         ]
-        step = self._stages.compute.submit(self._launch, tile, work, panels)
+        step = self._stages.compute.submit(self._launch, portion, work, panels)
         self._steps.append(step)
-        if len(self._steps) == 1 and not self._uploaded_bytes and tile.kept:
+        if len(self._steps) == 1 and not self._uploaded_bytes and kept:
             step.result()  # it can start at once, and should not have to wait for the GIL
         for panel in filter(None, panels):
             panel.last_use = step
@@ -133,7 +130,7 @@ class Task:
                 self._waiting.popleft()[1].result()
         if len(self._steps) > _MOST_STEPS_AHEAD:
             self._retire()
-        if (tile.kept and work.last) or any(panel.in_place for panel in filter(None, panels)):
+        if (kept and work.last) or any(panel.in_place for panel in filter(None, panels)):
             self._pinning.append(step)
         if len(self._pinning) > _MOST_PINNING_STEPS:
             launched = self._pinning.popleft().result()
@@ -184,31 +181,36 @@ class Task:
         alike = all(length == 1 or own == wanted for length, own, wanted in axes)
         return backend.restride(view, view.shape, slot.strides) if alike else None
 
-    def _launch(self, tile: _Tile, step: Step, panels: Sequence[Panel | None]) -> Launched:
+    def _launch(self, portion: Portion, step: Step, panels: Sequence[Panel | None]) -> Launched:
         workspace, stream = self._workspace, self._stages.calculator.stream
         try:
             workspace.check()
             fresh = {i: p for i, p in enumerate(panels) if p is not None and p.prepared is None}
             awaited = [panel.upload for panel in fresh.values()]
-            for transfer in [*awaited, tile.slot.download] if step.first else awaited:
+            for transfer in [*awaited, portion.slot.download] if step.first else awaited:
                 if mark := transfer.join():
                     stream.after(mark)
-            start = self._stages.calculator.start()
+            start, workspace.computing = self._stages.calculator.start(), True
             for number, panel in fresh.items():
                 panel.prepared = workspace.kernel.prepare(number, panel.array, panel.spare)
-            prepared = [panel and panel.prepared for panel in panels]
-            workspace.kernel.step(step, tile.array, prepared)
-            end = stream.mark()
-            if not step.last:
-                return Launched(start, end, Transfer())
-            downloads, sink = self._stages.downloads, self._sink
-            if tile.kept:
-                return Launched(start, end, downloads.hand_over(sink, tile.region, end))
-            tile.slot.download = downloads.start(sink, tile.region, tile.array, end, workspace.stop)
-            return Launched(start, end, tile.slot.download)
+            self._compute(portion, step, panels)
+            end, workspace.computing = stream.mark(), False
+            delivery = self._deliveries.start(portion, end) if step.last else Transfer()
+            return Launched(start, end, delivery)
         except BaseException as error:
             workspace.fail(error)  # before the next step can build on this one
             raise
+
+    def _compute(self, portion: Portion, step: Step, panels: Sequence[Panel | None]) -> None:
+        checker, tile = self._workspace.checker, portion.tile
+        self._workspace.kernel.step(step, portion.array, [x and x.prepared for x in panels])
+        if checker is not None:
+            checker.step(step, portion.sums, [panel and panel.array for panel in panels])
+            if step.last:
+                checker.judge(step, portion.sums, portion.array, portion.slot.verdict)
+        if step.last and tile.room is not None and portion.array is not tile.room:
+            place = tile.room[index(relative(portion.region, tile.region))]
+            self._stages.calculator.combine(place, portion.array)
 
     def _view(self, buffer: Array, port: Port, store: Store, box: Region) -> Array:
         shape = shape_of(box)

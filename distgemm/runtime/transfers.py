@@ -36,9 +36,12 @@ class Transfer:
     chunks: Sequence[Future[None]] = ()
     mark: Mark | None = None
     traffic_bytes: int = 0  # that were not on the device already
+    later: "Future[Transfer] | None" = None  # in the place of all that, once it has been started
 
     def join(self) -> Mark | None:
         """Wait for the threads. What is left ends at the returned mark."""
+        if self.later is not None:
+            return self.later.result().join()
         for chunk in self.chunks:
             chunk.result()
         return self.mark
@@ -47,8 +50,19 @@ class Transfer:
         if mark := self.join():
             mark.wait()
 
+    def is_over(self) -> bool:
+        """What the device does alone is waited for."""
+        if self.later is not None:
+            later = self.later
+            return later.done() and (later.exception() is not None or later.result().is_over())
+        if self.mark is not None:
+            self.mark.wait()
+        return all(chunk.done() for chunk in self.chunks)
+
     def settle(self) -> None:
         """Wait until no thread works on it, whether or not it failed."""
+        if self.later is not None and self.later.exception() is None:
+            self.later.result().settle()
         concurrent.futures.wait(self.chunks)
 
 

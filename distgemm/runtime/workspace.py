@@ -2,17 +2,34 @@
 
 import itertools
 import threading
+import zlib
 from collections import OrderedDict, deque
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from distgemm.backends.base import Array, Backend, Calculator, Mark
 from distgemm.kernels.base import Setting
-from distgemm.kernels.table import make_kernel
-from distgemm.planning.cuts import aligned
+from distgemm.kernels.checkers import Checker
+from distgemm.kernels.table import make_checker, make_kernel
+from distgemm.ops import projection
+from distgemm.planning.cuts import Cuts, aligned
 from distgemm.regions import Region
 from distgemm.runtime.orders import Assignment
-from distgemm.runtime.transfers import Transfer
+from distgemm.runtime.transfers import Channel, Transfer
+from distgemm.storage.arrays import ArrayAccess
+
+
+@dataclass(frozen=True)
+class Stages:
+    backend: Backend
+    uploads: Channel
+    compute: ThreadPoolExecutor  # one thread, which owns `calculator`
+    calculator: Calculator
+    inspector: ThreadPoolExecutor  # one thread, which reads the verdicts on tiles
+    downloads: Channel
+    clerk: ThreadPoolExecutor  # one thread, which reports the tiles that have been written
 
 
 @dataclass(frozen=True)
@@ -40,14 +57,15 @@ class Panel:
 @dataclass(eq=False)
 class OutputSlot:
     buffer: Array
+    verdict: Array
     download: Transfer = field(default_factory=Transfer)
 
 
 class Workspace:
-    def __init__(
-        self, assignment: Assignment, memory: Array, backend: Backend, calculator: Calculator
-    ) -> None:
-        self.job, self.part, cuts, used = assignment.job, assignment.part, assignment.cuts, 0
+    def __init__(self, assignment: Assignment, cuts: Cuts, memory: Array, stages: Stages) -> None:
+        """`cuts` are the assignment's, or the same in less memory."""
+        self.job, self.part, self.cuts, used = assignment.job, assignment.part, cuts, 0
+        self.computing = False  # whether the compute thread is within a step
         self._empty = itertools.count()
         self.stop = threading.Event()
         self.error: BaseException | None = None
@@ -67,13 +85,27 @@ class Workspace:
                 cuts.panel_slots, sizes.panels, sizes.prepared, strict=True
             )
         ]
-        self.outputs = deque(OutputSlot(take(sizes.output)) for _ in range(cuts.output_slots))
+
+        def verdict() -> Array:
+            words, size = projection.VERDICT_WORDS, projection.LANE_BYTES
+            return backend.view(take(words * size), (words,), np.dtype(np.uint64), (size,))
+
+        backend, grid = stages.backend, cuts.grid
+        self.outputs = deque(
+            OutputSlot(take(sizes.output), verdict() if cuts.checked else None)
+            for _ in range(cuts.output_slots)
+        )
         scratch = [take(size) for size in sizes.scratch]
-        grid = cuts.grid
         setting = Setting(
-            cuts.abilities, grid.tile, grid.step, backend, calculator, scratch, self.check
+            cuts.abilities, cuts.shape, grid.step, backend, stages.calculator, scratch, self.check
         )
         self.kernel = make_kernel(grid.op, setting)
+        self.checker: Checker | None = None
+        self.sums: deque[Array] = deque([None])  # of the checks of the tiles that are under way
+        if cuts.checked:
+            weights, between, *sums = map(take, cuts.check_buffers)
+            self.checker, self.sums = make_checker(grid.op, setting, weights, between), deque(sums)
+            self._draw_weights(stages.uploads, self.checker.weights)
 
     def let_go(self) -> None:
         """While no task runs, no slot keeps a resident piece from being freed."""
@@ -84,12 +116,27 @@ class Workspace:
                     panels[number := next(self._empty)] = Panel(panel.buffer, panel.spare)
                     panels.move_to_end(number, last=False)
 
+    def distrust_panels(self) -> None:
+        """Each is read anew when it is next needed."""
+        for panels in self.panels:
+            for region in list(panels):
+                panels[next(self._empty)] = panels.pop(region)
+
     def fail(self, error: BaseException) -> BaseException:
         """Stop every task that uses these slots. Returns the first error, which is the cause."""
         self.error = self.error or error
         self.stop.set()
         return self.error
 
+    def is_quiet(self) -> bool:
+        """Whether no tile is on its way out."""
+        return all(slot.download.is_over() for slot in list(self.outputs))
+
     def check(self) -> None:
         if self.error is not None:
             raise self.error
+
+    def _draw_weights(self, uploads: Channel, weights: Array) -> None:
+        seed = zlib.crc32(self.job.encode())
+        drawn = ArrayAccess(projection.weights(self.cuts.grid.op, len(weights), seed))
+        uploads.start(drawn, tuple(map(range, weights.shape)), weights, None, self.stop).wait()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ from distgemm.sparse.block_ell import BlockEll
 from distgemm.sparse.stored import Stored, block_edge, compact, matrix_shape
 from distgemm.storage.allocation import check_fits
 from distgemm.storage.base import Access
-from distgemm.storage.operands import Operand, as_path
+from distgemm.storage.operands import Operand, Source, as_path
 from distgemm.storage.patterns import PatternOperand, mapped
 
 
@@ -66,8 +67,14 @@ def evenly_filled(spec: Spec, block_size: int, density: float) -> BlockEll:
     return BlockEll._of(compact(shape, pool, starts, used))
 
 
-def taken_apart(matrix: BlockEll) -> tuple[Operand, SparseSpec, Callable[[HostArray], BlockEll]]:
+def taken_apart(
+    value: Any, block_size: Any
+) -> tuple[Operand, SparseSpec, Callable[[HostArray], BlockEll]]:
     """Its blocks without padding, the pattern of those, and what makes a matrix of them again."""
+    matrix = as_block_ell("a", value, block_size)
+    is_path = isinstance(value, str | os.PathLike)
+    path = os.path.abspath(value) if is_path else None
+    recall = (lambda: path) if is_path else weakref.ref(value)
     stored, pattern = matrix._stored, matrix._stored.pattern
     packed = Pattern.of(pattern.starts, pattern.columns, None, pattern.width)
     spots = None if stored.spots is None else np.array(stored.spots)
@@ -82,13 +89,23 @@ def taken_apart(matrix: BlockEll) -> tuple[Operand, SparseSpec, Callable[[HostAr
     def rebuilt(blocks: HostArray) -> BlockEll:
         return BlockEll._of(replace(hollow, pool=blocks))
 
-    return _Blocks(stored), SparseSpec(BlockEll._of(hollow)), rebuilt
+    return _Blocks(stored, recall), SparseSpec(BlockEll._of(hollow)), rebuilt
 
 
 class _Blocks(Operand, Access):
-    def __init__(self, stored: Stored) -> None:
-        self._stored = stored
+    def __init__(self, stored: Stored, recall: Callable[[], Any]) -> None:
+        """`recall` gives the matrix or path that `stored` came from, if that still exists."""
+        self._stored, self._recall = stored, recall
         self.spec = Spec((stored.pattern.blocks, *stored.pool.shape[1:]), stored.dtype)
+
+    def source(self) -> Source | None:
+        recall, block_size = self._recall, self._stored.block_size
+
+        def again() -> Operand | None:
+            value = recall()
+            return None if value is None else taken_apart(value, block_size)[0]
+
+        return Source(again)
 
     def open(self, writable: bool = False) -> Access:
         return self

@@ -102,7 +102,7 @@ def save(stored: Stored, given: str) -> None:
         keeps_spots,
     )
     sections, checksums = _sections(header)
-    replacing.check_space(os.path.dirname(path), "the saved matrix", checksums.end)
+    replacing.check_space(path, "the saved matrix", checksums.end)
     in_order = (
         stored if pattern.places is None else replace(stored, pattern=replace(pattern, places=None))
     )

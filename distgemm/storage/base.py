@@ -51,6 +51,10 @@ class Access(ABC):
         """The device has finished the `room` of this box."""
         raise AssertionError("this operand gives no room")
 
+    def sync(self) -> None:
+        """Make durable what this host has written."""
+        return
+
     def close(self) -> None:
         """Raises if what was read or written cannot be trusted."""
         return

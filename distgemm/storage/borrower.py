@@ -45,14 +45,16 @@ class Borrower:
     def reaches_client(self) -> bool:
         return self._lifeline is not None
 
-    def watch_client(self, on_exit: Callable[[], object]) -> bool:
+    def watch_client(
+        self, worker: str, on_message: Callable[..., object], on_exit: Callable[[], object]
+    ) -> bool:
         """Call `on_exit` when the client closes or dies. False if it is out of reach."""
         try:
             connection = self._connect()
-            _ask(connection, ["hello"])
+            _ask(connection, ["hello", worker])
         except (OSError, JobFailed):
             return False
-        self._watch(connection, on_exit)
+        self._watch(connection, on_exit, on_message)
         self._lifeline = connection
         return True
 
@@ -137,9 +139,16 @@ class Borrower:
             raise
         return connection
 
-    def _watch(self, connection: socket.socket, on_end: Callable[[], object]) -> None:
+    def _watch(
+        self,
+        connection: socket.socket,
+        on_end: Callable[[], object],
+        on_message: Callable[..., object] = lambda: None,
+    ) -> None:
         def watch() -> None:
-            wire.wait_for_end(connection)
+            with contextlib.suppress(OSError), connection:
+                while True:
+                    on_message(*wire.receive(connection)[0])
             on_end()
 
         self._watched.add(connection)

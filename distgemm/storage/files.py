@@ -4,11 +4,12 @@ They use pread and pwrite rather than a mapping: mapped pages would count agains
 memory, and a full disk or a shortened file would kill it instead of raising an error.
 """
 
+import contextlib
 import ctypes
 import itertools
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,8 @@ from distgemm.regions import Picking, Region, resolved
 from distgemm.storage import wire
 from distgemm.storage.base import Access
 from distgemm.storage.origins import Origin
+from distgemm.storage.replacing import advised
+from distgemm.storage.site import Site
 from distgemm.units import KiB
 
 # Reading through a gap this short costs less than another system call.
@@ -51,13 +54,13 @@ class FileStore:
     def transposed(self) -> bool:
         return is_transposed(self.shape, self.strides)
 
-    def open(self, site: object = None) -> "FileAccess":
-        return FileAccess(self)
+    def open(self, site: Site | None = None) -> "FileAccess":
+        return FileAccess(self, site.permit if site else lambda: None)
 
 
 class FileAccess(Access):
-    def __init__(self, store: FileStore) -> None:
-        self._store = store
+    def __init__(self, store: FileStore, permit: Callable[[], None]) -> None:
+        self._store, self._permit = store, permit
         try:
             self._descriptor = os.open(store.path, os.O_WRONLY if store.writable else os.O_RDONLY)
         except OSError as error:
@@ -95,15 +98,18 @@ class FileAccess(Access):
         start, strides, source = self._locate(box, source)
         packed = source.astype(self._store.dtype, order="C", copy=False)
         outer, run = _runs(packed, strides)
-        try:
+        with self._writing():
             for position, piece in _pieces(start, outer, run, packed):
                 while piece:
+                    self._permit()
                     done = os.pwrite(self._descriptor, piece, position)
                     position, piece = position + done, piece[done:]
                 if run >= _WRITEBACK_BYTES:
                     start_writeback(self._descriptor, position - run, run)
-        except OSError as error:
-            raise JobFailed(f"{self._store.path} cannot be written: {error.strerror}") from None
+
+    def sync(self) -> None:
+        with self._writing():
+            os.fdatasync(self._descriptor)
 
     def close(self) -> None:
         try:
@@ -111,7 +117,15 @@ class FileAccess(Access):
             if self._store.writable:
                 start_writeback(self._descriptor)
         finally:
-            os.close(self._descriptor)
+            with self._writing():  # a network file system may report a full disk only now
+                os.close(self._descriptor)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise JobFailed(f"{self._store.path} cannot be written: {advised(error)}") from None
 
     def _pick(self, picking: Picking, target: HostArray) -> None:
         """Read each stretch of places that lie close together, and keep those that are wanted."""

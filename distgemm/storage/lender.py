@@ -7,7 +7,9 @@ has ended.
 
 import contextlib
 import itertools
+import os
 import secrets
+import signal
 import socket
 import threading
 import weakref
@@ -49,6 +51,7 @@ class Lender:
         self._listeners: dict[str, Callable[..., None]] = {}
         self._copying: Counter[int] = Counter()
         self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._lifelines: dict[str, socket.socket] = {}  # by worker
         threading.Thread(target=self._accept, name="distgemm-lender", daemon=True).start()
 
     @contextlib.contextmanager
@@ -73,6 +76,27 @@ class Lender:
             yield
         finally:
             del self._listeners[topic]
+
+    def hear(self, topic: str, *message: Any) -> None:
+        if listener := self._listeners.get(topic):
+            listener(*message)
+
+    def tell(self, worker: str, *message: Any) -> bool:
+        """Whether a message could be sent to a worker, without waiting."""
+        lifeline = self._lifelines.get(worker)
+        return lifeline is not None and wire.offer(lifeline, list(message))
+
+    def cut(self, worker: str, kill: bool) -> bool:
+        """Hang up on a worker, which closes its station. False if it is not on this host."""
+        lifeline = self._lifelines.pop(worker, None)
+        if lifeline is None:
+            return False
+        with contextlib.suppress(OSError):
+            process, _ = wire.peer_of(lifeline)  # which is alive, since it is connected
+            if kill and process not in (0, os.getpid()):
+                os.kill(process, signal.SIGKILL)
+        wire.hang_up(lifeline)
+        return True
 
     def close(self) -> None:
         wire.hang_up(self._socket)
@@ -101,12 +125,11 @@ class Lender:
 
     def _serve(self, connection: socket.socket) -> None:
         staging: Segment | None = None
-        with contextlib.suppress(OSError), connection:
+        with contextlib.suppress(OSError), connection, contextlib.ExitStack() as ending:
             while True:
                 (verb, *arguments), descriptor = wire.receive(connection)
                 if verb == "tell":
-                    if listener := self._listeners.get(arguments[0]):
-                        listener(*arguments[1:])
+                    self.hear(*arguments)
                     continue
                 try:
                     if descriptor is not None:
@@ -114,12 +137,19 @@ class Lender:
                     if verb == "map":
                         self._hand_over(connection, *arguments)
                         continue
-                    if verb != "hello":
+                    if verb == "hello":
+                        self._lifelines[arguments[0]] = connection
+                        ending.callback(self._part, arguments[0], connection)
+                    else:
                         self._copy(staging, verb, *arguments)
                 except Exception as error:
                     wire.send(connection, [f"{type(error).__name__}: {error}"[:1000]])
                 else:
                     wire.send(connection, [None])
+
+    def _part(self, worker: str, lifeline: socket.socket) -> None:
+        if self._lifelines.get(worker) is lifeline:
+            self._lifelines.pop(worker, None)
 
     def _hand_over(self, connection: socket.socket, number: int) -> None:
         """Send the segment behind a loan, and hang up when its last array is gone."""

@@ -9,7 +9,6 @@ import concurrent.futures
 import contextlib
 import itertools
 import threading
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +18,6 @@ from distgemm.dtypes import HostArray
 from distgemm.errors import JobCancelled, JobFailed
 
 _COLLECT_SECONDS = 1.0  # how long the courier waits for a request before it asks again
-_SILENT_SECONDS = 60.0  # after which a client counts as gone
 _STOP_SECONDS = 0.1
 
 
@@ -39,27 +37,23 @@ class Mailbox:
         self._letters: dict[int, _Letter] = {}
         self._numbers = itertools.count()
         self._posted = asyncio.Event()
-        self._heard = time.monotonic()
 
     def ask(
         self, job: str, stop: threading.Event, message: list[Any], data: HostArray | None = None
     ) -> Any:
         """`data` must not change afterwards, because it may still be sent after a failure."""
-        letter, asked = _Letter(job, message, data), time.monotonic()
+        letter = _Letter(job, message, data)
         self._loop.call_soon_threadsafe(self._post, letter)
         try:
             while not concurrent.futures.wait([letter.answer], _STOP_SECONDS).done:
                 if stop.is_set():
                     raise JobCancelled("the job has stopped")
-                if time.monotonic() - max(asked, self._heard) > _SILENT_SECONDS:
-                    raise JobFailed(f"the client has not answered for {_SILENT_SECONDS:.0f} s")
             return letter.answer.result()
         finally:
             letter.answer.cancel()
 
     async def collect(self, job: str, after: int) -> list[Any]:
         """The open requests with higher numbers, so that a lost reply loses none."""
-        self._heard = time.monotonic()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_COLLECT_SECONDS):
                 while not (found := self._open(job, after)):

@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,18 +15,34 @@ from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import InvalidInput
 from distgemm.geometry import is_transposed, span_bytes
 from distgemm.locations import Location, Road
-from distgemm.storage import memmaps
+from distgemm.storage import memmaps, weak
 from distgemm.storage.allocation import check_fits
 from distgemm.storage.arrays import ArrayAccess
 from distgemm.storage.base import Access, Store
 from distgemm.storage.files import FileStore
 from distgemm.storage.lender import Lender, Loan
 from distgemm.storage.lent import EitherStore, LentStore, OnDemand, SharedView
-from distgemm.storage.origins import Origin
+from distgemm.storage.origins import Origin, stamp_of
+from distgemm.storage.pieces import PiecesStore
 from distgemm.storage.segments import Segment, owner_of
 
 if TYPE_CHECKING:
     from distributed import Client
+
+
+class Tracker(Protocol):
+    """Looks after the operands that are in pieces on the workers."""
+
+    def track(self, locate: Callable[[], PiecesStore]) -> PiecesStore: ...
+
+    def mend(self, subject: str, holding: Any) -> PiecesStore: ...
+
+
+class Source(NamedTuple):
+    """A way to have an operand again, which does not keep its memory."""
+
+    recall: "Callable[[], Operand | None]"
+    depth: int = 0  # of the results that might have to be computed again first
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,7 @@ class Desk:
     lender: Lender
     client: "Client"
     check: Callable[[], None]  # raises if the job has been cancelled
+    tracker: Tracker
     cells: Chunks | None = None  # as in `LentStore`
 
 
@@ -64,6 +81,13 @@ class Operand(ABC):
     def portable(self) -> Store:
         """For tasks that run at any later time, and perhaps without the client."""
         return self.direct() or ArrayAccess(self.load())
+
+    def stamp(self) -> str | None:
+        """What changes with its contents. None if they must be read, and empty if they cannot."""
+        return None
+
+    def source(self) -> Source | None:
+        return None
 
     def tiled(self, tiling: Chunks) -> "Operand":
         """Itself, as a result that workers write in these boxes."""
@@ -143,6 +167,22 @@ class ArrayOperand(Operand):
             shift = mapping.offset - array.ctypes.data
             self.spans.append(Span(mapping.inode, range(low + shift, high + shift)))
 
+    @property
+    def whereabouts(self) -> Hashable:
+        return (self.array.ctypes.data, self.array.shape, self.array.strides, self.array.dtype)
+
+    def stamp(self) -> str | None:
+        """A mapping that can be written may hold changes that its file's times do not show."""
+        return None if self.file is None or self.array.flags.writeable else _stamp(self.file)
+
+    def source(self) -> Source | None:
+        if self.file is not None and not self.array.flags.writeable:
+            mapped = FileOperand(self.file)
+            if mapped.stamp() is not None:
+                return Source(lambda: mapped)
+        recall = weak.recall_of(self.array)
+        return Source(lambda: None if (array := recall()) is None else ArrayOperand("a", array))
+
     def open(self, writable: bool = False) -> Access:
         if self.file is not None and self.file.modified_ns is not None:
             return self.file.open()  # which notices a change
@@ -184,11 +224,23 @@ class FileOperand(Operand):
         size = span_bytes(store.shape, store.strides, store.dtype.itemsize)
         self.spans = [Span(store.inode, range(store.offset, store.offset + size))]
 
+    def stamp(self) -> str | None:
+        return _stamp(self._store)
+
+    def source(self) -> Source | None:
+        return Source(lambda: self)
+
     def open(self, writable: bool = False) -> Access:
         return replace(self._store, writable=writable).open()
 
     def direct(self, writable: bool = False) -> Store | None:
         return _findable(replace(self._store, writable=writable))
+
+
+def _stamp(store: FileStore) -> str | None:
+    store.open().close()  # which raises if it is not the file that it was
+    stamp = stamp_of(store.path)
+    return stamp and f"{stamp} {store.offset} {store.shape} {store.strides} {store.dtype.str}"
 
 
 def _findable(store: FileStore) -> FileStore | None:

@@ -14,6 +14,7 @@ from typing import Self
 from distgemm.errors import JobFailed
 
 _libc = ctypes.CDLL(None)
+_TMPFS, _RAMFS = 0x01021994, 0x858458F6
 # What statfs reports for file systems that belong to one host.
 _UNSHARED = {
     0xEF53,  # ext2, ext3, ext4
@@ -21,8 +22,8 @@ _UNSHARED = {
     0x9123683E,  # Btrfs
     0x2FC12FC1,  # ZFS
     0xF2F52010,  # F2FS
-    0x01021994,  # tmpfs
-    0x858458F6,  # ramfs
+    _TMPFS,
+    _RAMFS,
     0x794C7630,  # overlay
     0x73717368,  # SquashFS
     0x4D44,  # FAT
@@ -67,6 +68,14 @@ class Origin:
                 f"{self.path} is not the file that the job began with; leave it unchanged until "
                 "the job ends"
             ) from None
+
+
+def stamp_of(path: str) -> str | None:
+    """Changes with the file's contents. None where it might not: in memory, through a mapping."""
+    with open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        known = (status.st_ino, status.st_size, *_times(status))
+        return None if _kind(file.fileno()) in (_TMPFS, _RAMFS) else " ".join(map(str, known))
 
 
 def _times(status: os.stat_result) -> tuple[int, int]:

@@ -12,12 +12,12 @@ import numpy as np
 from distgemm.chunks import Chunks, grown, shrunk
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import InvalidInput, JobFailed
-from distgemm.geometry import layout, overlaps_itself, shape_of
+from distgemm.geometry import overlaps_itself, shape_of
 from distgemm.locations import Location, Road
-from distgemm.storage import allocation, npy, replacing
+from distgemm.storage import allocation, npy_drafts, replacing
 from distgemm.storage.base import Store
-from distgemm.storage.files import FileStore
 from distgemm.storage.operands import ArrayOperand, Desk, FileOperand, Operand
+from distgemm.storage.replacing import Draft
 from distgemm.units import MiB
 
 _COPY_BYTES = 16 * MiB
@@ -130,48 +130,42 @@ def stand_in(spec: Spec, directory: str | None, location: Location) -> Iterator[
         return
     if directory is None or not os.access(directory, os.W_OK):
         directory = tempfile.gettempdir()
-    _check_space(directory, spec)
-    with _partial_file(os.path.join(directory, "distgemm"), spec) as partial:
-        yield partial
+    path = os.path.join(directory, "distgemm")
+    replacing.check_space(path, f"out, {spec},", spec.nbytes)
+    with npy_drafts.beside(path, spec) as store:
+        yield FileOperand(store)
 
 
-class NpyFile(Output):
+class Replacing(Output):
+    """It is written under a hidden name, and takes the place of `path` when it is whole."""
+
     location = Location(Road.FILE)
+    path: str
+    format: str
+    draft: Draft | None = None  # which a journal gives it
+
+    @abstractmethod
+    def fits(self, draft: Draft) -> bool:
+        """Whether what an earlier run has begun can be finished."""
+
+
+class NpyFile(Replacing):
+    format = "npy"
 
     def __init__(self, out: Any, given: str, spec: Spec) -> None:
         self.result, self._spec = out, spec
-        self._path = replacing.check_file("out", given)
-        _check_space(os.path.dirname(self._path), spec)
+        self.path = replacing.check_file("out", given)
+        replacing.check_space(self.path, f"out, {spec},", spec.nbytes)
 
-    def target(self, tiling: Chunks) -> contextlib.AbstractContextManager[Operand]:
-        return _partial_file(self._path, self._spec, keep=True)
+    def fits(self, draft: Draft) -> bool:
+        return npy_drafts.fits(draft, self._spec)
 
-
-def _check_space(directory: str, spec: Spec) -> None:
-    replacing.check_space(directory, f"out, {spec},", spec.nbytes)
-
-
-@contextlib.contextmanager
-def _partial_file(path: str, spec: Spec, keep: bool = False) -> Iterator[Operand]:
-    """A .npy file of full size beside `path`, which it replaces in the end if `keep`."""
-    header = npy.header(spec)
-    with contextlib.ExitStack() as cleanup:
-        try:
-            partial = cleanup.enter_context(replacing.partial_file(path))
-            with open(partial, "r+b") as file:  # closed before workers on other hosts write
-                file.write(header)
-                file.truncate(len(header) + spec.nbytes)
-                status = os.fstat(file.fileno())
-        except OSError as error:
-            raise JobFailed(
-                f"out: a file beside {path} cannot be created: {error.strerror}"
-            ) from None
-        place = (len(header), layout(spec.shape, spec.dtype.itemsize))
-        yield FileOperand(
-            FileStore(partial, spec.shape, spec.dtype, *place, status.st_ino, status.st_size)
-        )
-        try:
-            if keep:
-                replacing.put_in_place(partial, path)
-        except OSError as error:
-            raise JobFailed(f"out: {path} cannot be written: {error.strerror}") from None
+    @contextlib.contextmanager
+    def target(self, tiling: Chunks) -> Iterator[Operand]:
+        with npy_drafts.beside(self.path, self._spec, self.draft) as store:
+            yield FileOperand(store)
+            try:
+                replacing.put_in_place(store.path, self.path)
+            except OSError as error:
+                problem = replacing.advised(error)
+                raise JobFailed(f"out: {self.path} cannot be written: {problem}") from None

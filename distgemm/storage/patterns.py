@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import xxhash
 
 from distgemm.chunks import Chunks
 from distgemm.dtypes import DType, HostArray
 from distgemm.ops.pattern import Pattern
 from distgemm.regions import Region, Table
 from distgemm.storage.base import Access, Store
-from distgemm.storage.operands import ArrayOperand, Desk, Operand
+from distgemm.storage.operands import ArrayOperand, Desk, Operand, Source
 from distgemm.storage.site import Site
 
 _CELL_ELEMENTS = 1 << 19
@@ -29,6 +30,14 @@ class PatternOperand(Operand):
 
     def open(self, writable: bool = False) -> Access:
         return _PatternAccess((array.open() for array in self._arrays), self._dtypes)
+
+    def stamp(self) -> str | None:
+        places = self.pattern.places
+        order = None if places is None else xxhash.xxh3_128_hexdigest(places.astype(np.int64).data)
+        return f"{self.pattern.digest} {order}"
+
+    def source(self) -> Source | None:
+        return Source(lambda: self)
 
     def frozen(self) -> Operand:
         return self  # no caller can change a pattern

@@ -28,6 +28,7 @@ class PiecesStore:
     holders: HostArray  # by chunk: the number of the worker that had it last
     of_dask: bool = False  # whether the keys are a Dask array's
     transposed: bool = False
+    names: tuple[str, ...] = ()  # beside `workers`, once some pieces have been made again
 
     def holder(self, number: int) -> str:
         return self.workers[int(self.holders[number])]
@@ -35,7 +36,8 @@ class PiecesStore:
     def key(self, number: int) -> Key:
         if self.of_dask:
             return (self.name, *self.chunks.position(number))
-        return piece_key(self.name, number, self.holder(number))
+        name = self.names[int(self.holders[number])] if self.names else self.name
+        return piece_key(name, number, self.holder(number))
 
     def bytes_by_holder(self, box: Box) -> Iterator[tuple[str, int]]:
         for number, outer, _ in self.chunks.meetings(box):

@@ -2,17 +2,29 @@
 
 import contextlib
 import ctypes
+import errno
+import glob
 import os
 import secrets
 import shutil
 import stat
+import zlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from distgemm.errors import DoesNotFit, InvalidInput
 from distgemm.units import format_bytes
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_LONGEST_STEM = 48
+
+
+class Draft(NamedTuple):
+    """A partial file or directory that a journal names, and removes."""
+
+    path: str
+    begun: bool  # whether an earlier run has made it
 
 
 def check_file(name: str, given: str) -> str:
@@ -35,62 +47,75 @@ def check_writable(name: str, given: str) -> str:
     return path
 
 
-def check_space(directory: str, name: str, size: int) -> None:
+def has_space(directory: str, size: int) -> bool:
     usage = shutil.disk_usage(directory)
-    if usage.total and size > usage.free:  # some file systems report no size at all
-        raise DoesNotFit(
-            f"{name} needs {format_bytes(size)} in {directory}, but "
-            f"{format_bytes(usage.free)} is free; make room or choose another path"
-        )
+    return not usage.total or size <= usage.free  # some file systems report no size at all
+
+
+def check_space(path: str, name: str, size: int) -> None:
+    """For a new file beside `path`. What a stopped job has written there will be used or freed."""
+    directory = os.path.dirname(path)
+    if has_space(directory, size):
+        return
+    drafts = glob.glob(glob.escape(hidden_beside(path, "")) + "*.part*")
+    files = (file for draft in drafts for file in (draft, *files_in(draft)))
+    with contextlib.suppress(OSError):
+        if has_space(directory, size - sum(512 * os.lstat(file).st_blocks for file in files)):
+            return
+    free = format_bytes(shutil.disk_usage(directory).free)
+    raise DoesNotFit(
+        f"{name} needs {format_bytes(size)} in {directory}, but {free} is free; make room or "
+        "choose another path"
+    )
+
+
+def advised(error: OSError) -> str:
+    """Why something cannot be written."""
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return f"{error.strerror or error}{'; make room or choose another path' * full}"
+
+
+def files_in(directory: str) -> Iterator[str]:
+    for parent, _, names in os.walk(directory):
+        yield from (os.path.join(parent, name) for name in names)
 
 
 @contextlib.contextmanager
-def partial_file(path: str) -> Iterator[str]:
+def partial_file(path: str, draft: Draft | None = None) -> Iterator[str]:
     """Names a new hidden file beside `path`, which is removed unless it is put in place."""
-    partial = _hidden_beside(path)
-    try:
-        with open(partial, "xb") as file, contextlib.suppress(FileNotFoundError):
-            mode = stat.S_IMODE(os.stat(path).st_mode)  # as private as what it replaces
-            os.fchmod(file.fileno(), mode | 0o600)
+    with _named(path, draft) as (partial, begun):
+        if not begun:
+            with open(partial, "xb") as file, contextlib.suppress(FileNotFoundError):
+                mode = stat.S_IMODE(os.stat(path).st_mode)  # as private as what it replaces
+                os.fchmod(file.fileno(), mode | 0o600)
         yield partial
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
 
 
 def put_in_place(partial: str, path: str) -> None:
-    with open(partial, "rb") as file:
-        os.fsync(file.fileno())  # or a crash could leave holes under the final name
+    sync(partial)  # or a crash could leave holes under the final name
     os.replace(partial, path)
 
 
 @contextlib.contextmanager
-def partial_directory(path: str) -> Iterator[str]:
+def partial_directory(path: str, draft: Draft | None = None) -> Iterator[str]:
     """As `partial_file`. What it has replaced is removed in its stead."""
-    partial = _hidden_beside(path)
-    try:
-        os.mkdir(partial)
-        with contextlib.suppress(FileNotFoundError):
-            os.chmod(partial, stat.S_IMODE(os.stat(path).st_mode) | 0o700)
+    with _named(path, draft) as (partial, begun):
+        if not begun:
+            os.mkdir(partial)
+            with contextlib.suppress(FileNotFoundError):
+                os.chmod(partial, stat.S_IMODE(os.stat(path).st_mode) | 0o700)
         yield partial
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def put_directory_in_place(partial: str, path: str) -> None:
-    descriptor = os.open(partial, os.O_RDONLY)
-    try:
-        if _libc.syncfs(descriptor):  # far quicker than a call for each file
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    finally:
-        os.close(descriptor)
+    sync(partial)
     if not os.path.exists(path):
         os.rename(partial, path)
         return
     pair = (_AT_FDCWD, os.fsencode(partial), _AT_FDCWD, os.fsencode(path))
     if not _libc.renameat2(*pair, _RENAME_EXCHANGE):
         return
-    os.rename(path, aside := _hidden_beside(path))  # network file systems cannot exchange
+    os.rename(path, aside := _random_beside(path))  # network file systems cannot exchange
     try:
         os.rename(partial, path)
     except BaseException:
@@ -99,6 +124,51 @@ def put_directory_in_place(partial: str, path: str) -> None:
     os.rename(aside, partial)
 
 
-def _hidden_beside(path: str) -> str:
+def sync(path: str) -> None:
+    """Make a file durable, or all that is in a directory."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            os.fsync(descriptor)
+        elif _libc.syncfs(descriptor):  # far quicker than a call for each file
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    finally:
+        os.close(descriptor)
+
+
+def sync_names(directory: str) -> None:
+    with contextlib.suppress(OSError):  # not every file system or permission allows it
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove(path: str) -> None:
+    """A file or a directory, if it is there."""
+    try:
+        os.unlink(path)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def hidden_beside(path: str, ending: str) -> str:
     directory, name = os.path.split(path)
-    return os.path.join(directory, f".{name[:48]}.{secrets.token_hex(6)}.partial")
+    if len(name) > _LONGEST_STEM:
+        name = f"{name[:_LONGEST_STEM]}{zlib.crc32(os.fsencode(name)):08x}"
+    return os.path.join(directory, f".{name}.{ending}")
+
+
+def _random_beside(path: str) -> str:
+    return hidden_beside(path, f"{secrets.token_hex(6)}.partial")
+
+
+@contextlib.contextmanager
+def _named(path: str, draft: Draft | None) -> Iterator[Draft]:
+    own = draft or Draft(_random_beside(path), False)
+    try:
+        yield own
+    finally:
+        if draft is None:
+            remove(own.path)

@@ -6,8 +6,10 @@ connections, and so by its protocol and under its encryption.
 
 import asyncio
 import concurrent.futures
+import math
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeAlias, TypeVar
 
@@ -33,7 +35,9 @@ _MOST_TRIES = 5
 
 
 class Shelf:
-    def __init__(self, worker: Any, backend: Backend) -> None:
+    def __init__(self, worker: Any, backend: Backend, silence_seconds: float) -> None:
+        """A holder that is silent for longer than its client would wait counts as lost."""
+        self._patience = math.ceil(silence_seconds / _ASK_SCHEDULER_SECONDS) + 1
         self.address: str = worker.address
         self.backend = backend
         self.release_idle: Callable[[], None] = lambda: None
@@ -125,7 +129,7 @@ class Shelf:
         return False
 
     async def _fetch(self, key: Key, holder: str, region: Region) -> tuple[str, dict[str, Any]]:
-        packed = wire.pack_region(region)
+        packed, silences = wire.pack_region(region), Counter[str]()
         for _ in range(_MOST_TRIES):
             asking = asyncio.ensure_future(
                 self._worker.rpc(holder).distgemm_piece(key=key, region=packed)
@@ -133,7 +137,8 @@ class Shelf:
             try:
                 # Dask tries for half a minute to connect to a worker that has died.
                 while not (await asyncio.wait([asking], timeout=_ASK_SCHEDULER_SECONDS))[0]:
-                    if holder not in await self._holders(key):
+                    silences[holder] += 1
+                    if silences[holder] > self._patience or holder not in await self._holders(key):
                         break
                 else:
                     if reply := asking.result():
@@ -142,7 +147,7 @@ class Shelf:
                 await asyncio.sleep(_STOP_SECONDS)
             finally:
                 asking.cancel()
-            holders = await self._holders(key)
+            holders = [w for w in await self._holders(key) if silences[w] <= self._patience]
             if not holders:
                 break
             holder = holder if holder in holders else holders[0]

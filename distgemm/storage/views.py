@@ -1,10 +1,11 @@
-"""Operands under other coordinates."""
+"""Operands under other coordinates, or under a guard."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from distgemm.dtypes import HostArray
-from distgemm.geometry import Box
+from distgemm.backends.base import Array
+from distgemm.dtypes import DType, HostArray
+from distgemm.geometry import Box, Shape, relative
 from distgemm.ops.parts import Narrowing
 from distgemm.regions import Region, resolved
 from distgemm.storage.base import Access, Fragment, Store
@@ -46,6 +47,38 @@ class Narrowed(Access):
 
 
 @dataclass(eq=False)
+class Guarded(Access):
+    """A result that is written only with leave."""
+
+    sink: Access
+    permit: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.grain = self.sink.grain
+
+    def read(self, region: Region, target: HostArray) -> None:
+        raise AssertionError("a result is not read")
+
+    def write(self, box: Box, source: HostArray) -> None:
+        self.permit()
+        self.sink.write(box, source)
+
+    def window(self, box: Box) -> HostArray | None:
+        self.permit()
+        return self.sink.window(box)
+
+    def room(self, box: Box, dtype: DType, strides: Shape) -> Array:
+        return self.sink.room(box, dtype, strides)
+
+    def filled(self, box: Box) -> None:
+        self.permit()
+        self.sink.filled(box)
+
+    def sync(self) -> None:
+        self.sink.sync()
+
+
+@dataclass(eq=False)
 class Block(Access):
     """One box of a result, in an array of its own. It is its own `Store`."""
 
@@ -60,6 +93,4 @@ class Block(Access):
         raise AssertionError("a result is not read")
 
     def write(self, box: Box, source: HostArray) -> None:
-        pairs = zip(box, self.box, strict=True)
-        inner = tuple(range(r.start - own.start, r.stop - own.start) for r, own in pairs)
-        self.access.write(inner, source)
+        self.access.write(relative(box, self.box), source)

@@ -1,7 +1,7 @@
 """Messages between a client and the workers of its host, over a Unix socket.
 
 The socket has an abstract name, so it leaves nothing behind. Each end talks only to processes of
-its own user, and nothing that arrives is unpickled.
+its own user.
 """
 
 import contextlib
@@ -27,8 +27,25 @@ def new_socket() -> socket.socket:
 
 
 def is_same_user(connection: socket.socket) -> bool:
+    return peer_of(connection)[1] == os.geteuid()
+
+
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """The other end's process, which is 0 if it is hidden from this one, and its user."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+    process, user, _ = struct.unpack("iII", credentials)
+    return process, user
+
+
+def offer(connection: socket.socket, message: list[Any]) -> bool:
+    """Send a message if it is short enough, and can go at once."""
+    packed = msgpack.packb(message)
+    try:
+        return len(packed) <= _LONGEST_MESSAGE_BYTES and bool(
+            connection.send(packed, socket.MSG_DONTWAIT)
+        )
+    except OSError:
+        return False
 
 
 def send(connection: socket.socket, message: list[Any], descriptor: int | None = None) -> None:
@@ -69,8 +86,3 @@ def hang_up(connection: socket.socket) -> None:
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
     connection.close()
-
-
-def wait_for_end(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError), connection:
-        connection.recv(1)

@@ -27,6 +27,7 @@ from tests.support import (
 )
 
 VARIANTS = {
+    "project.cu": ["TYPE=1 LANES=2 RUN=4", "TYPE=4 LANES=3 RUN=1", "TYPE=10 LANES=1 RUN=4"],
     "blocks.cu": [
         "BLOCK=48 FACTOR=F16 OUT_TYPE=F16 TM=16 TN=256 TK=16 WM=1 WN=4 STAGES=4",
         "BLOCK=128 FACTOR=BF16 OUT_TYPE=F32 TM=128 TN=64 TK=64 WM=4 WN=1 STAGES=4",

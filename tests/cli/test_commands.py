@@ -185,7 +185,7 @@ def test_bad_input_exits_with_2(line, message):
 
 @pytest.mark.parametrize(
     ("fault", "status"),
-    [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (None, 1)],
+    [(signal.SIGINT, 130), (signal.SIGTERM, 75), (signal.SIGHUP, 129), (None, 1)],
 )
 def test_a_stopped_or_failed_job_keeps_the_old_output(cluster, tmp_path, fault, status):
     np.save("a.npy", np.ones((2000, 2000)))
@@ -204,7 +204,11 @@ def test_a_stopped_or_failed_job_keeps_the_old_output(cluster, tmp_path, fault, 
         assert "Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode == status
     assert np.load("b.npy").shape == (30, 20)
-    assert sorted(os.listdir()) == ["a.npy", "b.npy"]
+    saves_progress = fault in (signal.SIGTERM, signal.SIGHUP)
+    assert sorted(x for x in os.listdir() if x[0] != "." or not saves_progress) == [
+        "a.npy",
+        "b.npy",
+    ]
 
 
 def test_a_terminal_gets_a_progress_bar(cluster):

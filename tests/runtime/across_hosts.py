@@ -203,7 +203,7 @@ def test_workers_that_only_the_scheduler_can_reach(network, client, rng):
     try:
         with dg.Engine(SCHEDULER, BACKEND, memory_limit="4MiB") as engine:
             assert_product(engine.matmul(a, a, tasks=4), a, a)
-            assert list(engine._crew.behind_scheduler.values()) == [True, True]
+            assert list(engine._crew.link.behind_scheduler.values()) == [True, True]
     finally:
         for worker in network.workers:
             ip(f"route del unreachable {worker.ip}")

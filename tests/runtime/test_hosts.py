@@ -54,7 +54,7 @@ def test_ucx_says_what_to_install(arguments):
 
 
 def test_a_protocol_must_be_the_clusters(engine):
-    with pytest.raises(dg.InvalidInput, match="protocol is ucx, but the cluster is at tcp://"):
+    with pytest.raises(dg.InvalidInput, match="protocol is ucx, but the cluster is at tls://"):
         dg.Engine(engine.client, protocol="ucx")
     with pytest.raises(dg.InvalidInput, match="choose one of tcp, ucx"):
         dg.Engine(protocol="udp")

@@ -37,6 +37,6 @@ def test_nothing_is_written_after_a_loan_or_to_an_input(ends):
 
 def test_a_closed_client_is_out_of_reach(ends):
     lender, borrower = ends
-    assert borrower.watch_client(lambda: None)
+    assert borrower.watch_client("worker", print, lambda: None)
     lender.close()
-    assert not borrower.watch_client(lambda: None)
+    assert not borrower.watch_client("worker", print, lambda: None)

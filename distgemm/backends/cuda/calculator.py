@@ -7,7 +7,7 @@ from typing import Any
 
 from distgemm import dtypes
 from distgemm.backends.base import Array
-from distgemm.backends.cuda import launch, sparse
+from distgemm.backends.cuda import launch, projection, sparse
 from distgemm.backends.cuda import windows as window_kernels
 from distgemm.backends.cuda.cublas import Cublas
 from distgemm.backends.cuda.streams import CudaMark, TwinStream
@@ -105,6 +105,25 @@ class CudaCalculator:
         self, out: Array, blocks: Array, b: Array, segments: Array, columns: Array, add: bool
     ) -> None:
         sparse.multiply_blocks(self.stream, out, blocks, b, segments, columns, add)
+
+    def project(
+        self,
+        out: Array,
+        x: Array,
+        v: Array,
+        scale: complex = 1,
+        add: bool = False,
+        *,
+        minus: Array = None,
+        conjugate: bool = False,
+    ) -> None:
+        projection.project(self.stream, out, x, v, scale, add, minus, conjugate)
+
+    def project_blocks(self, *arguments: Any) -> None:
+        projection.project_blocks(self.stream, *arguments)
+
+    def judge(self, *arguments: Any) -> None:
+        projection.judge(self.stream, *arguments)
 
     def close(self) -> None:
         for handle in self._handles:

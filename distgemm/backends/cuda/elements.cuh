@@ -40,7 +40,13 @@ struct Walk {
   // Finds this thread's first element, and returns how many it has, of at most MOST.
   template <int MOST>
   __device__ __forceinline__ int locate(unsigned (&offset)[OPERANDS]) const {
-    unsigned rest = blockIdx.x * blockDim.x + threadIdx.x, along = 0;
+    return locate<MOST>(offset, blockIdx.x * blockDim.x + threadIdx.x);
+  }
+
+  // The same for the thread of any number.
+  template <int MOST>
+  __device__ __forceinline__ int locate(unsigned (&offset)[OPERANDS], unsigned rest) const {
+    unsigned along = 0;
     if (rest >= threads) return 0;
 #pragma unroll
     for (int o = 0; o < OPERANDS; ++o) offset[o] = 0;

@@ -18,8 +18,12 @@ _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(dtypes.SUPPORTED)}
 
 
 class Walk(NamedTuple):
-    blocks: int
+    threads: int
     packed: bytes  # `struct Walk`
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.threads, THREADS)
 
 
 @cache
@@ -44,7 +48,7 @@ def walk(axes: Sequence[tuple[int, Shape]], run_axis: int, run: int, room: int) 
     for n, (_, steps) in zip(lengths[::-1], axes[::-1], strict=True):
         words += [*divisor(n), *steps]
     words += [0] * (room - len(axes)) * (3 + len(strides))
-    return Walk(ceil_div(threads, THREADS), unsigned(words))
+    return Walk(threads, unsigned(words))
 
 
 @lru_cache(maxsize=1024)

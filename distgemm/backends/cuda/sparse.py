@@ -105,12 +105,12 @@ def _launch(
     segments: Array,
     columns: Array,
 ) -> None:
-    (blocks, packed), run = walk
+    way, run = walk
     kernel = launch.kernel("segments.cu", name, WORD=word, RUN=run)
     addresses = map(launch.address, (batch, other, segments, columns))
     types = map(launch.type_of, (batch, other))
     head = _SEGMENTS_HEAD.pack(*addresses, *types, other.strides[0])
-    stream.launch(kernel.ptr, blocks, launch.THREADS, head + packed)
+    stream.launch(kernel.ptr, way.blocks, launch.THREADS, head + way.packed)
 
 
 @lru_cache(maxsize=1024)

@@ -173,5 +173,5 @@ def _packed(geometry: _Geometry) -> tuple[launch.Walk, int, bool]:
         common = math.gcd(stride, dilation)
         steps = (stride // common, -dilation // common) if g.transposed else (1, dilation)
         words += [start, *launch.divisor(stride), dilation, *rest, *steps]
-    packed = launch.Walk(walk.blocks, launch.unsigned(words) + walk.packed)
+    packed = launch.Walk(walk.threads, launch.unsigned(words) + walk.packed)
     return packed, run, run == 1 or not axes[run_axis][1][3]

@@ -1,0 +1,101 @@
+"""A journal's file: lines of JSON, each after a checksum that continues the one before it.
+
+The lines count up to the first that is cut short or damaged. One job at a time holds the file.
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import stat
+import zlib
+from collections.abc import Iterator
+from typing import Any, Self
+
+from distgemm.units import MiB
+
+_LONGEST_LINE_BYTES = 256 * MiB
+_CHECKSUM_BYTES = 9  # eight digits and a space
+
+
+class Taken(Exception):
+    """The journal cannot be this job's. The message says why."""
+
+
+class JournalFile:
+    def __init__(self, path: str, descriptor: int) -> None:
+        self.path, self._descriptor = path, descriptor
+        self._end = self._checksum = 0
+
+    @classmethod
+    def open(cls, path: str) -> Self:
+        """It is made if there is none."""
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+        while True:
+            with contextlib.ExitStack() as opened:
+                try:
+                    opened.callback(os.close, descriptor := os.open(path, flags, 0o600))
+                except OSError as error:
+                    raise Taken(f"{path} cannot be opened: {error.strerror}") from None
+                status = os.fstat(descriptor)
+                if not _is_own(status):
+                    raise Taken(f"{path} is not a file of this user's alone")
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as error:  # some file systems have no locks
+                    if error.errno in (errno.EAGAIN, errno.EACCES):
+                        raise Taken("another job is writing it") from None
+                with contextlib.suppress(FileNotFoundError):  # its last holder has removed it
+                    if os.path.samestat(status, os.lstat(path)):
+                        opened.pop_all()
+                        return cls(path, descriptor)
+
+    @property
+    def is_empty(self) -> bool:
+        return not os.fstat(self._descriptor).st_size
+
+    def records(self) -> Iterator[Any]:
+        """The next `append` follows the last that is taken."""
+        with open(self._descriptor, "rb", closefd=False) as file:
+            while (line := file.readline(_LONGEST_LINE_BYTES)).endswith(b"\n"):
+                checksum = zlib.crc32(text := line[_CHECKSUM_BYTES:], self._checksum)
+                if line[:_CHECKSUM_BYTES] != b"%08x " % checksum:
+                    return
+                try:
+                    record = json.loads(text)
+                except (ValueError, RecursionError):
+                    return
+                self._end, self._checksum = self._end + len(line), checksum
+                yield record
+
+    def clear(self) -> None:
+        os.ftruncate(self._descriptor, 0)
+        self._end = self._checksum = 0
+
+    def append(self, record: Any) -> None:
+        text = json.dumps(record, separators=(",", ":")).encode() + b"\n"
+        checksum = zlib.crc32(text, self._checksum)
+        line, done = b"%08x %s" % (checksum, text), 0
+        while done < len(line):
+            done += os.pwrite(self._descriptor, line[done:], self._end + done)
+        self._end, self._checksum = self._end + done, checksum
+
+    def sync(self) -> None:
+        os.fdatasync(self._descriptor)
+
+    def close(self, remove: bool) -> None:
+        with contextlib.suppress(OSError):
+            if remove and os.path.samestat(os.fstat(self._descriptor), os.lstat(self.path)):
+                os.unlink(self.path)
+        with contextlib.suppress(OSError):  # a forked child would hold on to the lock
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        with contextlib.suppress(OSError):
+            os.close(self._descriptor)
+
+
+def _is_own(status: os.stat_result) -> bool:
+    """A server may map users to others. A private file that could be opened is then the user's."""
+    private = not status.st_mode & 0o077 and os.geteuid()
+    mine = status.st_uid == os.geteuid() or bool(private)
+    return stat.S_ISREG(status.st_mode) and status.st_nlink <= 1 and mine

@@ -1,0 +1,253 @@
+"""A job's journal, from finding an earlier one to its removal.
+
+Its records are a head that names the draft, the job with its plan, and then lists of tiles. The
+job is recorded only with the first tiles, so a short one pays for neither fingerprints nor syncs.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import secrets
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from distgemm.dtypes import Spec
+from distgemm.errors import ClusterLost, DistgemmError, InvalidInput, JobFailed
+from distgemm.geometry import Shape
+from distgemm.journal import plans
+from distgemm.journal.file import JournalFile, Taken
+from distgemm.journal.ledger import Ledger
+from distgemm.ops import parts
+from distgemm.planning.plan import Plan
+from distgemm.storage import fingerprints, npy_drafts, replacing
+from distgemm.storage.operands import Operand
+from distgemm.storage.outputs import Replacing
+from distgemm.storage.patterns import PatternOperand
+from distgemm.storage.replacing import Draft
+from distgemm.units import format_count, printable
+
+_log = logging.getLogger("distgemm")
+
+FORMAT, VERSION = "distgemm-journal", 1
+_SAVE_SECONDS = 0.4
+_WORTH_KEEPING_SECONDS = 60.0  # of work, although the job was cancelled or failed by itself
+
+
+class _Stopped(Exception):
+    """The job has ended, and its inputs' fingerprints are no longer wanted."""
+
+
+@contextlib.contextmanager
+def kept_for(
+    output: Replacing,
+    plan: Plan,
+    inputs: Sequence[Operand],
+    options: Mapping[str, Any],
+    check: Callable[[], None],
+) -> Iterator["Journal | None"]:
+    """None if the job can have no journal. `options` are those that the operation does not hold."""
+    try:
+        file = JournalFile.open(replacing.hidden_beside(output.path, "journal"))
+    except Taken as reason:
+        _warn(f"{output.path} is written without a journal, because {reason}")
+        yield None
+        return
+    journal = Journal(file, output, plan, inputs, options)
+    try:
+        usable = journal.begin(check)
+    except BaseException:
+        file.close(remove=file.is_empty)
+        raise
+    try:
+        yield journal if usable else None
+    except BaseException as error:
+        if journal.close(error) and isinstance(error, JobFailed):
+            error.args = (f"{error}; its progress is saved, so run it again to go on",)
+        raise
+    journal.close(None)
+
+
+class Journal:
+    def __init__(
+        self,
+        file: JournalFile,
+        output: Replacing,
+        plan: Plan,
+        inputs: Sequence[Operand],
+        options: Mapping[str, Any],
+    ) -> None:
+        self.plan, self.ledger = plan, _ledger(plan)
+        self._file, self._output, self._inputs = file, output, inputs
+        self._job = {
+            "operation": plans.describe(plan.op),
+            "options": {**options, "backend": plan.hardware.backend, "format": output.format},
+        }
+        self._token, self._fingerprints = "", list[str]()
+        self._resumed = self._recorded = self._broken = False
+        self._failure: JobFailed | None = None
+        self._began = time.monotonic()
+
+    @property
+    def parts(self) -> tuple[Draft, Spec]:
+        """The file that holds the parts of a sum which is cut across workers."""
+        op = self.plan.op
+        spec = Spec((len(self.plan.parts), *op.output.shape), parts.wide_type(op))
+        return Draft(self._path("parts"), self._resumed), spec
+
+    def begin(self, check: Callable[[], None]) -> bool:
+        """Go on from what the file says, or else start it anew. False if neither can be done."""
+        records, damaged = self._file.records(), not self._file.is_empty
+        head = next(records, None)
+        if isinstance(head, dict) and head.get("format") == FORMAT:
+            if head.get("version") != VERSION:
+                raise InvalidInput(
+                    f"out: {self._file.path} is a journal of format {head.get('version')!r}, and "
+                    f"this distgemm reads up to {VERSION}; upgrade it, or delete that file"
+                )
+            if re.fullmatch("[0-9a-f]{12}", str(head.get("draft"))):
+                self._token, damaged = head["draft"], False
+        if damaged:
+            _warn(f"{self._output.path} is started afresh, because its journal is damaged")
+        elif self._token and (job := next(records, None)) is not None:
+            if (reason := self._resume(job, records, check)) is None:
+                return True
+            _warn(f"{self._output.path} is started afresh, because {reason}")
+        self._remove_drafts()
+        self._token = secrets.token_hex(6)
+        try:
+            self._file.clear()
+            self._file.append({"format": FORMAT, "version": VERSION, "draft": self._token})
+        except OSError as error:
+            _warn(f"{self._output.path} is written without a journal: {error.strerror}")
+            return False
+        self._output.draft = Draft(self._path("partial"), False)
+        if self.plan.split is None:
+            return True
+        room = 2 * self.parts[1].nbytes + self.plan.op.output.nbytes
+        return replacing.has_space(os.path.dirname(self._output.path), room)
+
+    @contextlib.contextmanager
+    def saving(self, grain: Shape | None) -> Iterator[None]:
+        """Tiles that the ledger hears of are made durable, and recorded, until the block ends."""
+        self.ledger.grain, ended = grain, threading.Event()
+
+        def check() -> None:
+            if ended.is_set():
+                raise _Stopped
+
+        def save() -> None:
+            with contextlib.suppress(_Stopped):
+                while not ended.wait(_SAVE_SECONDS):
+                    self._save(check)
+
+        thread = threading.Thread(target=save, name="distgemm-journal", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+        if self._failure is not None:
+            raise self._failure
+
+    def close(self, error: BaseException | None) -> bool:
+        """Returns whether the progress stays."""
+        interrupted = isinstance(error, SystemExit | ClusterLost)
+        long = self._resumed or time.monotonic() - self._began > _WORTH_KEEPING_SECONDS
+        keeps = error is not None and (interrupted or long)
+        try:
+            if keeps:
+                self._save(lambda: None)
+            elif error is None and self._recorded:  # or a crash could lose both result and journal
+                replacing.sync_names(os.path.dirname(self._output.path))
+        finally:
+            keeps = keeps and self._recorded
+            if not keeps:
+                self._remove_drafts()
+            self._file.close(remove=not keeps)
+        return keeps
+
+    def _resume(self, job: Any, records: Iterator[Any], check: Callable[[], None]) -> str | None:
+        """Returns why not."""
+        fresh = self.plan
+        pattern = next((x.pattern for x in self._inputs if isinstance(x, PatternOperand)), None)
+        try:
+            if job["operation"] != self._job["operation"]:
+                return "the operation, its shapes or its options have changed"
+            if changed := [k for k, v in self._job["options"].items() if job["options"][k] != v]:
+                return f"its {changed[0]} has changed"
+            plan, earlier = plans.from_record(job["plan"], fresh, pattern), list(job["inputs"])
+            ledger = _ledger(plan)
+            for record in records:
+                for part, numbers in record["tiles"]:
+                    ledger.counted[part].update(map(int, numbers))
+        except (ValueError, LookupError, TypeError, ArithmeticError, AssertionError):
+            return "its journal is damaged"
+        self._fingerprints = fingerprints.of_all(self._inputs, check)
+        for port, now, before in zip(fresh.op.inputs, self._fingerprints, earlier, strict=False):
+            if not now or now != before:
+                return f"the operand {port.name} has changed"
+        if plan.cuts.abilities & fresh.hardware.abilities != plan.cuts.abilities:
+            return "these workers cannot follow its plan"
+        self.plan, self._resumed = plan, True
+        draft = Draft(self._path("partial"), plan.split is None)
+        whole = self._output.fits(draft) if draft.begun else npy_drafts.fits(*self.parts)
+        if not whole:
+            self.plan, self._resumed = fresh, False
+            return "its partial result is gone or damaged"
+        if not draft.begun:
+            replacing.remove(draft.path)
+        self.ledger, self._recorded, self._output.draft = ledger, True, draft
+        done = format_count(sum(map(len, ledger.counted)), "tile")
+        _log.info("%s is resumed after %s", printable(self._output.path), done)
+        return None
+
+    def _save(self, check: Callable[[], None]) -> None:
+        """The tiles are taken before the data is synced, and recorded after that."""
+        if self._broken:
+            return
+        if not self._fingerprints:
+            try:
+                self._fingerprints = fingerprints.of_all(self._inputs, check)
+            except (DistgemmError, OSError):  # the job itself meets this, and reports it
+                self._fingerprints = [""]
+        self._broken = not all(self._fingerprints)
+        if self._broken or not (tiles := self.ledger.take()):
+            return
+        self._broken = True  # until all has gone well
+        try:
+            replacing.sync(self._path("parts" if self.plan.split else "partial"))
+        except OSError as error:  # which no later sync would report again
+            problem = replacing.advised(error)
+            self._failure = JobFailed(f"out: {self._output.path} cannot be written: {problem}")
+            return
+        try:
+            if not self._recorded:
+                replacing.sync_names(os.path.dirname(self._output.path))
+                record = {"inputs": self._fingerprints, "plan": plans.to_record(self.plan)}
+                self._file.append(self._job | record)
+            self._file.append({"tiles": tiles})
+            self._file.sync()
+        except OSError as error:
+            _log.warning("%s cannot be written: %s", printable(self._file.path), error.strerror)
+            return
+        self._recorded, self._broken = True, False
+
+    def _path(self, kind: str) -> str:
+        return replacing.hidden_beside(self._output.path, f"{self._token}.{kind}")
+
+    def _remove_drafts(self) -> None:
+        for kind in ("partial", "parts") if self._token else ():
+            replacing.remove(self._path(kind))
+
+
+def _ledger(plan: Plan) -> Ledger:
+    return Ledger([part.cuts.grid.tiling for part in plan.parts])
+
+
+def _warn(message: str) -> None:
+    warnings.warn(printable(message), stacklevel=2)

@@ -1,0 +1,151 @@
+"""Operations and plans as JSON. These are part of the journal's format."""
+
+import itertools
+import json
+from dataclasses import replace
+from typing import Any
+
+from distgemm import dtypes
+from distgemm.chunks import Chunks
+from distgemm.geometry import Shape, shape_of
+from distgemm.ops import parts
+from distgemm.ops.base import Abilities, Op
+from distgemm.ops.conv import Conv
+from distgemm.ops.gemm import Gemm
+from distgemm.ops.pattern import Pattern
+from distgemm.ops.sparse_scheme import Stepping
+from distgemm.ops.spmm import Spmm
+from distgemm.planning.cuts import Cuts, Grid, Order
+from distgemm.planning.plan import MOST_TASKS, Plan, Shares, Split
+from distgemm.planning.strips import StripGrid
+from distgemm.units import parse_count
+
+
+def describe(op: Op) -> Any:
+    """Equal for operations that compute the same."""
+    whole = op.dense if isinstance(op, Spmm) else op
+    assert isinstance(whole, Gemm | Conv)
+    ports = (*whole.inputs, whole.output)
+    found: dict[str, Any] = {
+        "op": op.name,
+        "operands": [[port.name, port.shape, port.dtype.name, port.axes] for port in ports],
+        "precision": whole.precision,
+    }
+    if isinstance(whole, Gemm):
+        found |= {"alpha": str(whole.alpha), "beta": str(whole.beta), "conjugate": whole.conjugate}
+    else:
+        found |= {"windows": [slide.window for slide in whole.slides], "space": whole.space}
+    if isinstance(op, Spmm):
+        found |= {"block_size": op.block_size, "pattern": op.digest}
+    return json.loads(json.dumps(found))
+
+
+def to_record(plan: Plan) -> dict[str, Any]:
+    found: dict[str, Any] = {"parts": [_part_record(part) for part in plan.parts]}
+    if plan.split is not None:
+        totals = shape_of(plan.split.totals.box(0))
+        found["split"] = {"bounds": plan.split.bounds, "totals": totals}
+    return found
+
+
+def from_record(record: Any, fresh: Plan, pattern: Pattern | None) -> Plan:
+    """`fresh` is what would be planned now. Raises ValueError, LookupError or TypeError."""
+    op, checked = fresh.op, fresh.cuts.checked
+    if "split" not in record:
+        return _part(record["parts"][0], op, fresh).verified(checked)
+    bounds = _rising(record["split"]["bounds"])
+    ops: list[Op] = [
+        parts.sparse_part(op, pattern.between(start, stop))
+        if isinstance(op, Spmm) and pattern is not None
+        else parts.dense_part(op, stop - start)
+        for start, stop in itertools.pairwise(bounds)
+    ]
+    plans = tuple(_part(*pair, fresh) for pair in zip(record["parts"], ops, strict=True))
+    totals = Chunks.regular(op.output.shape, _counts(record["split"]["totals"]))
+    return replace(
+        fresh,
+        cuts=max((plan.cuts for plan in plans), key=lambda cuts: cuts.workspace_bytes),
+        tasks=sum(plan.tasks for plan in plans) + totals.count,
+        shares=None,
+        split=Split(op, bounds, plans, totals),
+    ).verified(checked)
+
+
+def _part_record(plan: Plan) -> dict[str, Any]:
+    cuts, grid, order, able = plan.cuts, plan.cuts.grid, plan.cuts.order, plan.cuts.abilities
+    found: dict[str, Any] = {
+        "tile": grid.tile,
+        "step": grid.step,
+        "order": [order.side, order.band, order.ramp, order.together],
+        "slots": [*cuts.panel_slots, cuts.output_slots],
+        "library_bytes": cuts.library_bytes,
+        "abilities": {
+            "factors": sorted(dtype.name for dtype in able.factors),
+            "precisions": sorted(able.precisions),
+            "accumulates": able.accumulates,
+            "correlates": able.correlates,
+            "piece_bytes": able.piece_bytes,
+            "block_factors": sorted(dtype.name for dtype in able.block_factors),
+        },
+        "workers": plan.workers,
+        "tasks": plan.tasks,
+    }
+    if plan.shares is not None:
+        found["shares"] = [plan.shares.tiles, plan.shares.tasks]
+    if isinstance(grid, StripGrid):
+        stepping = grid.op.stepping
+        found |= {
+            "strips": grid.bounds,
+            "stepping": [stepping.blocks, stepping.steps, stepping.fused],
+        }
+    return found
+
+
+def _part(record: Any, op: Op, fresh: Plan) -> Plan:
+    tile, step, able = (
+        _counts(record["tile"]),
+        parse_count("step", record["step"]),
+        record["abilities"],
+    )
+    grid = Grid(op, tile, step)
+    if isinstance(op, Spmm):
+        *counts, fused = record["stepping"]
+        blocks, steps = _counts(counts)
+        op = replace(op, stepping=Stepping(blocks, steps, bool(fused)))
+        grid = StripGrid(op, tile, step, _rising(record["strips"]))
+    abilities = Abilities(
+        frozenset(dtypes.supported("factors", name) for name in able["factors"]),
+        frozenset(able["precisions"]),
+        bool(able["accumulates"]),
+        bool(able["correlates"]),
+        parse_count("piece_bytes", able["piece_bytes"]),
+        frozenset(dtypes.supported("factors", name) for name in able["block_factors"]),
+    )
+    *panel_slots, output_slots = _counts(record["slots"])
+    cuts = Cuts(
+        grid,
+        Order(*_counts(record["order"], least=0)),
+        op.footprint(abilities, tile, step),
+        tuple(panel_slots),
+        output_slots,
+        parse_count("library_bytes", record["library_bytes"], least=0),
+        abilities,
+    )
+    shares = None
+    if "shares" in record:
+        by_task, by_worker = map(_rising, record["shares"])
+        shares = Shares(by_task, by_worker, 1.0)
+    tasks = parse_count("tasks", record["tasks"], most=min(grid.tiles, 2 * MOST_TASKS))
+    workers = parse_count("workers", record["workers"], most=tasks)
+    return replace(fresh, cuts=cuts, workers=workers, tasks=tasks, shares=shares, split=None)
+
+
+def _counts(values: Any, least: int = 1) -> Shape:
+    return tuple(parse_count("a count", value, least) for value in values)
+
+
+def _rising(values: Any) -> Shape:
+    found = _counts(values, least=0)
+    if any(low >= high for low, high in itertools.pairwise(found)):
+        raise ValueError("bounds do not rise")
+    return found

@@ -1,0 +1,122 @@
+"""Attempts at tasks on their way to the workers, and the news that comes back."""
+
+import asyncio
+import contextlib
+import itertools
+import queue
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from distgemm.errors import JobCancelled
+from distgemm.events import Usage
+from distgemm.runtime.crew import Crew
+from distgemm.runtime.errands import run_task
+
+_REPORT_SECONDS = 5.0
+_MOST_BEHIND = 32  # Dask's tasks, beyond which no further one gets a head start
+
+# What became of an attempt, by its number. None cancels the job.
+News: TypeAlias = queue.SimpleQueue[tuple[int, Usage | BaseException] | None]
+
+
+class Cancellation:
+    """Of a job, which may be driving one round from within another."""
+
+    def __init__(self) -> None:
+        self._requested = False
+        self._listening: list[News] = []
+
+    def request(self) -> None:
+        """Any thread may call this, or a signal handler."""
+        self._requested = True
+        for news in self._listening.copy():
+            news.put(None)
+
+    def check(self) -> None:
+        if self._requested:
+            raise JobCancelled("the job was cancelled")
+
+    @contextlib.contextmanager
+    def heard_in(self, news: News) -> Iterator[None]:
+        self._listening.append(news)
+        try:
+            self.check()
+            yield
+        finally:
+            self._listening.remove(news)
+
+
+@dataclass(eq=False)
+class Attempt:
+    task: int
+    worker: str
+    token: str  # of its station
+    payload: bytes | None  # None once the worker has it
+    spans: list[tuple[int, int]]
+    more: bool  # whether further tasks are meant for its worker
+    number: int = field(default_factory=itertools.count().__next__)
+    waiter: "asyncio.Task[None] | None" = None
+    fetched: Any = None  # Dask's future, once its result is being fetched
+
+
+class Dispatch:
+    """A task is pinned to its worker, so Dask never runs it again by itself."""
+
+    def __init__(self, crew: Crew, name: str, news: News) -> None:
+        self._crew, self._name, self._news = crew, name, news
+        self.flying: dict[int, Attempt] = {}
+
+    def send(self, attempt: Attempt, head_start: bool) -> None:
+        crew, message = self._crew, (attempt.number, attempt.payload, attempt.spans)
+        self.flying[attempt.number], crew.writing[attempt.number] = attempt, attempt.worker
+        in_step = len(crew.link.waiters) < _MOST_BEHIND
+        if head_start and in_step and crew.lender.tell(attempt.worker, *message):
+            attempt.payload = None
+        if not crew.link.soon(self._submit, attempt):
+            self._news.put((attempt.number, ConnectionError("the client has been closed")))
+
+    def end(self, attempt: Attempt, succeeded: bool) -> None:
+        """Whatever more is heard of it does not count."""
+        del self.flying[attempt.number], self._crew.writing[attempt.number]
+        self._crew.link.soon(self._drop_later if succeeded else self._drop, attempt)
+
+    # Dask's client does its work on an event loop, so its futures are handled there.
+
+    def _submit(self, attempt: Attempt) -> None:
+        attempt.waiter = self._crew.link.start(self._await(attempt))
+
+    async def _await(self, attempt: Attempt) -> None:
+        task, future = attempt.task, None
+        try:
+            future = self._crew.client.submit(
+                run_task,
+                *(self._crew.engine, attempt.token, attempt.number),
+                *(attempt.payload, attempt.spans, attempt.more),
+                key=(self._name, task, attempt.number),
+                workers=[attempt.worker],
+                priority=-task,
+            )
+            await future.exception()
+            attempt.fetched = future
+            outcome = await future if attempt.number in self.flying else None
+        except (Exception, asyncio.CancelledError) as error:
+            outcome = error
+        if outcome is not None and attempt.number in self.flying:
+            self._news.put((attempt.number, outcome))
+        if future is not None:
+            future.release()
+
+    def _drop_later(self, attempt: Attempt) -> None:
+        """Dask would wait for ever for a task whose worker dies just after telling the client."""
+        if attempt.waiter is not None:
+            timer = asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._drop, attempt)
+            attempt.waiter.add_done_callback(lambda _: timer.cancel())
+
+    @staticmethod
+    def _drop(attempt: Attempt) -> None:
+        # Dask fetches results in shared requests. Cancelling one would fail all later ones.
+        if attempt.fetched is not None:
+            attempt.fetched.release()
+        elif attempt.waiter is not None:
+            attempt.waiter.cancel()
