@@ -70,6 +70,8 @@ def _resident(engine: Engine, bench: Bench, row: Row) -> None:
     ours = record.job("distgemm, resident", engine, "matmul", operands, keep=True)
     record.compare(ours, peer, row.target)
     record.compare_with_plan(ours)
+    checked = record.job("distgemm, verify", engine, "matmul", operands, keep=True, verify=True)
+    record.compare(checked, ours)
 
 
 def _streamed(engine: Engine, bench: Bench, row: Row) -> None:

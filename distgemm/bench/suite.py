@@ -8,7 +8,7 @@ from importlib.metadata import version
 import numpy as np
 from dask.system import cpu_count
 
-from distgemm.bench import conv_cpu, gemm_host, scale_host, spmm_host
+from distgemm.bench import conv_cpu, gemm_host, safeguards, scale_host, spmm_host
 from distgemm.bench.recorder import Bench
 from distgemm.bench.results import Results
 from distgemm.engine import Engine
@@ -36,10 +36,13 @@ def run(settings: Settings, announce: Callable[[str], None]) -> Results:
         if "gemm" in settings.works:
             gemm_host.tiny_job(engine, bench)
         _rows(engine, bench, settings)
+        if "safeguards" in settings.works:
+            safeguards.run(engine, bench, settings.directory)
     if "scale" in settings.works:
         scale_host.planner(bench)
         scale_host.memory(bench, engine.backend, settings.directory)
-    if settings.backend == "auto" and engine.backend != "cpu" and settings.works != ("scale",):
+    on_both = {"gemm", "conv", "spmm"}.intersection(settings.works)
+    if settings.backend == "auto" and engine.backend != "cpu" and on_both:
         with Engine(backend="cpu") as engine:
             _rows(engine, bench, settings)
     return bench.results

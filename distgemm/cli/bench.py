@@ -8,7 +8,7 @@ from distgemm.cli import options
 from distgemm.cli.printing import check_report_path, tell, write_report
 from distgemm.errors import JobFailed
 
-WORKS = ("gemm", "conv", "spmm", "scale")
+WORKS = ("gemm", "conv", "spmm", "scale", "safeguards")
 
 
 @click.command()

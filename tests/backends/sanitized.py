@@ -12,7 +12,8 @@ import numpy as np
 from distgemm.backends.cuda.backend import CudaBackend
 from distgemm.geometry import shape_of
 from distgemm.kernels.base import Setting
-from distgemm.kernels.table import make_kernel
+from distgemm.kernels.table import make_checker, make_kernel
+from distgemm.ops import projection
 from distgemm.ops.sparse_scheme import Stepping
 from distgemm.regions import Places, copy_region
 from distgemm.request import make_request
@@ -44,19 +45,25 @@ def compute(backend, calculator, problem, step):
         device = view(op.inputs[number], host.shape, sizes.panels[number])
         calculator.stream.copy(device, host)
         kept.append(host)  # until the copy is done
-        return kernel.prepare(number, device, buffer(sizes.prepared[number]))
+        return device, kernel.prepare(number, device, buffer(sizes.prepared[number]))
 
     scratch = list(map(buffer, sizes.scratch))
-    kernel = make_kernel(
-        op, Setting(backend.abilities, op.space, step, backend, calculator, scratch)
-    )
+    setting = Setting(backend.abilities, op.space, step, backend, calculator, scratch)
+    weights, between, sums = map(buffer, projection.buffers(op, op.space, step))
+    kernel, checker = make_kernel(op, setting), make_checker(op, setting, weights, between)
+    kept.append(projection.weights(op, op.space[-1], 0))
+    calculator.stream.copy(checker.weights, kept[-1])
     out = view(op.output, op.output.shape, sizes.output)
-    for work in kernel.steps(tuple(map(range, op.space)), sources):
-        regions = enumerate(work.regions)
-        kernel.step(work, out, [None if box is None else panel(i, box) for i, box in regions])
+    for work in map(checker.reads, kernel.steps(tuple(map(range, op.space)), sources)):
+        pairs = [(None, None) if x is None else panel(i, x) for i, x in enumerate(work.regions)]
+        kernel.step(work, out, [prepared for _, prepared in pairs])
+        checker.step(work, sums, [arrived for arrived, _ in pairs])
+    verdict = cupy.empty(projection.VERDICT_WORDS, np.uint64)
+    checker.judge(work, sums, out, verdict)
     got = np.empty(out.shape, out.dtype)
     calculator.stream.copy(got, out)
     backend.synchronize()
+    assert projection.Verdict.of(verdict.get()).excess <= 1
     return got
 
 

@@ -1,0 +1,78 @@
+"""What the journal and `verify` add to a long job that writes a file."""
+
+import contextlib
+import itertools
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from distgemm import dtypes
+from distgemm.bench.checking import Reference, random_array
+from distgemm.bench.recorder import Bench, Recorder
+from distgemm.dtypes import HostArray, Spec
+from distgemm.engine import Engine
+from distgemm.storage import allocation, replacing
+
+_LONG_SECONDS = 10.0  # from which the targets apply
+_AIMED_SECONDS = 1.15 * _LONG_SECONDS
+_EDGE_STEP, _WARMING_EDGE = 1024, 512
+_MOST_ROUNDS = 2
+_PLAIN, _JOURNALED, _VERIFIED = (f"distgemm, {x}" for x in ("no journal", "journal", "verify"))
+_MOST_COSTS = ((_JOURNALED, _PLAIN, 1.05), (_VERIFIED, _JOURNALED, 1.1))
+
+
+def run(engine: Engine, bench: Bench, parent: str | None) -> None:
+    edge = _EDGE_STEP if bench.quick else _long_edge(engine)
+    work, spec = f"float32 {edge}^3, to a file, {engine.backend}", Spec((edge,) * 2, dtypes.FLOAT32)
+    with bench.optional(work), tempfile.TemporaryDirectory("", "distgemm-", parent) as directory:
+        out = os.path.join(directory, "c.npy")
+        allocation.check_fits("its operand", spec)
+        replacing.check_space(out, "its result", spec.nbytes)
+        a = random_array(spec.shape, spec.dtype, seed=1)
+        _compare(engine, bench.recorder(work, partial(Reference, a, a)), a, out)
+
+
+def _long_edge(engine: Engine) -> int:
+    def is_long(edge: int) -> bool:
+        spec = Spec((edge, edge), dtypes.FLOAT32)
+        return engine.plan("matmul", spec, spec).predicted_seconds >= _AIMED_SECONDS
+
+    return next(filter(is_long, itertools.count(_EDGE_STEP, _EDGE_STEP)))
+
+
+def _compare(engine: Engine, record: Recorder, a: HostArray, out: str) -> None:
+    """The contenders take turns, because a disk's speed drifts."""
+    multiply = partial(engine.matmul, progress=False)
+
+    def without_journal(a: HostArray) -> None:
+        multiply(a, a, out=np.lib.format.open_memmap(out, "w+", a.dtype, a.shape))
+        replacing.sync(out)
+
+    calls: dict[str, Callable[[HostArray], object]] = {
+        _PLAIN: without_journal,
+        _JOURNALED: lambda a: multiply(a, a, out=out),
+        _VERIFIED: lambda a: multiply(a, a, out=out, verify=True),
+    }
+
+    def seconds(name: str, a: HostArray) -> float:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(out)
+        start = time.perf_counter()
+        calls[name](a)
+        return time.perf_counter() - start
+
+    seconds(_VERIFIED, a[:_WARMING_EDGE, :_WARMING_EDGE])
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    timings, rounds = {}, min(record.repeats, _MOST_ROUNDS)
+    for turn in range(rounds):
+        for name in reversed(calls) if turn % 2 else calls:
+            samples[name].append(seconds(name, a))
+            if turn == rounds - 1:
+                timings[name] = record.add(name, samples[name], np.load(out, "r"))
+    for ours, peer, most in _MOST_COSTS:
+        long = timings[peer].seconds >= _LONG_SECONDS
+        record.compare(timings[ours], timings[peer], 1 / most if long else None)
