@@ -32,7 +32,7 @@ class Usage:
     relayed_bytes: int
     peer_bytes: int
     retries: int = 0  # by the worker itself: for lack of memory, or of a tile that was wrong
-    shrunk: bool = False  # whether it was summed in smaller steps than planned
+    shrunk: bool = False  # whether it had to do with less memory than was planned
     mismatches: int = 0  # tiles that were wrong at first
     recomputed: int = 0  # tiles, be it only to make sure
 
@@ -126,7 +126,7 @@ class Report:
         notes = {
             f"{format_count(self.tiles_resumed, 'tile')} resumed": self.tiles_resumed,
             f"{self.retries} retried": self.retries,
-            f"{format_count(self.tasks_shrunk, 'task')} in smaller steps for lack of memory": (
+            f"{format_count(self.tasks_shrunk, 'task')} shrunk for lack of memory": (
                 self.tasks_shrunk
             ),
             f"{format_count(self.pieces_rebuilt, 'resident piece')} rebuilt": self.pieces_rebuilt,

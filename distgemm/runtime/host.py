@@ -6,6 +6,7 @@ ends when its standard input closes or its parent dies.
 """
 
 import asyncio
+import contextlib
 import importlib.util
 import json
 import os
@@ -58,10 +59,30 @@ class _PromptScheduler(SchedulerPlugin):
             send_at_once(scheduler.client_comms[client])
 
 
-def _worker(scheduler: Scheduler, backend: str, gpus: list[str | None], number: int) -> Any:
+class _NamelessSemaphores(SchedulerPlugin):
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        if self._names <= scheduler.aliases.keys():  # so none is still starting
+            _unlink_semaphores()
+
+
+def _unlink_semaphores() -> None:
+    """A nanny's have names for its worker to open them by, which a kill would leave behind."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as regions:
+        own = {int(line.split()[4]) for line in regions if b" /dev/shm/sem." in line}
+        for entry in os.scandir("/dev/shm"):
+            if entry.name.startswith("sem.mp-") and entry.inode() in own:
+                os.unlink(entry)
+
+
+def _worker(
+    scheduler: Scheduler, backend: str, gpus: list[str | None], gpu: str | None, name: str
+) -> Any:
     """A worker that sees its GPU alone from its first instruction on."""
-    gpu, address = gpus[number], scheduler.address
-    options = {**_WORKER_OPTIONS, "name": f"{backend}-{number}", "security": scheduler.security}
+    address = scheduler.address
+    options = {**_WORKER_OPTIONS, "name": name, "security": scheduler.security}
     if address.startswith("tls"):
         options["protocol"] = "tls"
     if backend == "cpu":
@@ -83,12 +104,14 @@ def _end(directory: str) -> None:
     """End this program and its workers, which hold nothing worth saving."""
     sys.stderr.flush()
     shutil.rmtree(directory, ignore_errors=True)
+    _unlink_semaphores()
     os.killpg(os.getpid(), signal.SIGKILL)  # a group that this process leads, or an error
 
 
 async def _serve(
     backend: str, gpus: list[str | None], reply: int, protocol: str, directory: str
 ) -> None:
+    names = [f"{backend}-{number}" for number in range(len(gpus))]
     scheduler = await Scheduler(
         host=_LOOPBACK,
         port=0,
@@ -96,9 +119,9 @@ async def _serve(
         security=credentials.create(directory) if protocol == "tls" else None,
         dashboard=importlib.util.find_spec("bokeh") is not None,
         dashboard_address=_ANY_PORT,
-        plugins=[_PromptScheduler()],
+        plugins=[_PromptScheduler(), _NamelessSemaphores(set(names))],
     )
-    workers = [_worker(scheduler, backend, gpus, i) for i in range(len(gpus))]
+    workers = [_worker(scheduler, backend, gpus, *pair) for pair in zip(gpus, names, strict=True)]
     await asyncio.gather(*workers)
     credentials.publish(directory, scheduler.address)
     os.write(reply, f"{scheduler.address}\n".encode())
@@ -111,8 +134,9 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     settings = json.loads(sys.argv[1])
     directory = settings["directory"]
-    for number in (*STOPPING, signal.SIGHUP):  # which a batch system sends to every process
-        signal.signal(number, lambda *_: _end(directory))
+    # A batch system sends these to every process. The client decides, and the workers inherit this.
+    for number in (*STOPPING, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     watch = (settings.pop("parent"), directory)
     threading.Thread(target=_end_with_parent, args=watch, daemon=True).start()
     try:

@@ -47,11 +47,11 @@ class Lineage:
             try:
                 operand = source.recall()
                 same = operand is not None and fingerprints.of(operand, check) == fingerprint
+                how = "no longer exists" if operand is None else "has changed since"
             except (DistgemmError, OSError):
                 check()
-                operand = None
+                operand, how = None, "has changed since, or no longer exists"
             if operand is None or not same:
-                how = "no longer exists" if operand is None else "has changed since"
                 raise PiecesLost(f"an operand that it came from {how}")
             found.append(operand)
         return found

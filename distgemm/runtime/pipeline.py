@@ -196,7 +196,7 @@ class Pipeline:
                 raise self._blamed(order, workspace.cuts, cause) from None
             sync()
             usage = _usage(site, task.kernel_seconds, task.traffic_bytes, self._memory.nbytes)
-            shrunk = workspace.cuts.portion is not None
+            shrunk = workspace.cuts.portion is not None or self._terms_of(order).shortages > 0
             return replace(usage, shrunk=shrunk), sorted(deliveries.doubted)
 
     def _terms_of(self, order: Assignment) -> _Terms:

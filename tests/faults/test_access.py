@@ -67,13 +67,13 @@ def test_credentials_and_shared_memory_are_the_users_alone(engine):
 @pytest.mark.skipif(os.geteuid(), reason="needs the right to act as another user")
 def test_another_user_gets_neither_credentials_nor_arrays(engine, tmp_path):
     code = f"""
-        import os, sys, socket
+        import os, sys
         import distgemm.engine
         from distgemm.runtime import credentials
         from distgemm.storage.borrower import Borrower
 
         def reach():
-            borrower = Borrower(sys.argv[2], lambda memory: None)
+            borrower = Borrower({engine._crew.lender.address!r}, lambda memory: None)
             heard = borrower.watch_client("stranger", print, lambda: None)
             print(credentials.find(sys.argv[1]) is not None, heard)
             borrower.close()
@@ -82,5 +82,5 @@ def test_another_user_gets_neither_credentials_nor_arrays(engine, tmp_path):
         os.setresuid({NOBODY}, {NOBODY}, {NOBODY})
         reach()
     """
-    addresses = (engine.client.scheduler.address, engine._crew.lender.address)
-    assert output_of(python(code, tmp_path, *addresses))[0] == "True True\nFalse False\n"
+    process = python(code, tmp_path, engine.client.scheduler.address)
+    assert output_of(process)[0] == "True True\nFalse False\n"

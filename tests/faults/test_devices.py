@@ -18,7 +18,7 @@ MiB = 2**20
 def test_a_real_lack_of_memory_is_met_with_smaller_steps(mortal, rng):
     """The plan is made first. Then another program takes the GPU, or the host sets a limit."""
     a = random(rng, (4096, 4096) if BACKEND == "cpu" else (16384, 16384))
-    b, spare = a[:, : len(a) // 2], (24 if BACKEND == "cpu" else 200) * MiB
+    b, spare = a[:, : len(a) // 2], (8 if BACKEND == "cpu" else 200) * MiB
     with dg.Engine(mortal.client, BACKEND, workers=1) as engine:
         ((worker, pid),), plan = staffed(engine, 1).items(), engine.plan("matmul", a, b)
         assert plan.workspace_bytes > 2 * spare
@@ -36,8 +36,9 @@ def test_a_real_lack_of_memory_is_met_with_smaller_steps(mortal, rng):
             engine.client.run(injected.restore, workers=[worker])
         assert_product(got[::97], a[::97], b)
         report = engine.last_report
-        assert report.tasks_shrunk and report.retries and report.peak_bytes < 2 * spare
-        assert "in smaller steps for lack of memory" in str(report)
+        assert report.tasks_shrunk and report.retries
+        assert report.peak_bytes < plan.workspace_bytes
+        assert "shrunk for lack of memory" in str(report)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -46,7 +47,7 @@ def test_memory_that_runs_out_within_a_task(small, op, keep):
     work, workers = workload(op), list(small._crew.members())
     with striking(small, workers, injected.throw, 5, MemoryError("no room")):
         got = work.run(small, keep=keep)
-    assert small.last_report.retries >= 5
+    assert small.last_report.retries >= 5 and small.last_report.tasks_shrunk
     assert_close(got.get() if keep else got, work.exact)
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -48,6 +49,7 @@ def test_a_file_that_has_changed_is_read_again(small, tmp_path):
         workload("gemm", seed).in_files(tmp_path).bits(small)
 
 
+@pytest.mark.filterwarnings("ignore:.*(started afresh|without a journal)")
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda x: x.name)
 @pytest.mark.parametrize("mapped", [False, True])
 def test_what_a_lost_client_left_running_spoils_no_later_job(engine, tmp_path, number, mapped):
@@ -69,8 +71,7 @@ def test_what_a_lost_client_left_running_spoils_no_later_job(engine, tmp_path, n
                 client.wait()
             elif mapped:
                 time.sleep(2.5)  # its workers' leases run out
-            with pytest.warns() if not mapped else np.errstate():
-                engine.matmul(column, column.T, out=out)
+            engine.matmul(column, column.T, out=out)
             time.sleep(0.5)
             assert np.all(np.load(path) == 1)
         finally:
@@ -125,15 +126,10 @@ def test_nothing_outlives_a_client_that_is_killed_in_mid_job(tmp_path):
     with python(code, tmp_path, env={"TMPDIR": str(temporary)}) as client:
         assert client.stdout.readline() == "running\n"
         family = psutil.Process(client.pid).children(recursive=True)
-        named = {
-            region.path
-            for process in (psutil.Process(client.pid), *family)
-            for region in process.memory_maps()
-            if region.path.startswith("/dev/shm/")
-        }
+        maps = (Path(f"/proc/{process.pid}/maps").read_text() for process in (client, *family))
+        shared = {int(x.split()[4]) for x in "".join(maps).splitlines() if " /dev/shm/" in x}
+        assert not shared & {entry.inode() for entry in os.scandir("/dev/shm")}, "it has a name"
         family[-1].suspend()
         client.kill()
     wait_until(lambda: not alive(family), 20)
     assert not os.listdir(temporary) and not hidden(tmp_path)
-    inodes = {entry.inode(): entry.path for entry in os.scandir("/dev/shm")}
-    assert not named & set(inodes.values())

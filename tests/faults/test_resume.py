@@ -53,7 +53,8 @@ def test_the_same_call_goes_on_with_fewer_workers(
     assert work.bits(alone, out=out, **options) == expected
     report = alone.last_report
     assert (report.tasks, report.workers) == (whole.tasks, 1)
-    assert 8 <= report.tasks_resumed < report.tasks
+    least = 8 if name == "c.npy" else 1  # a tile waits for those that share its Zarr chunks
+    assert least <= report.tasks_resumed < report.tasks
     assert report.traffic_bytes < whole.traffic_bytes
     assert not hidden(tmp_path)
 
@@ -185,7 +186,7 @@ SLOW = ["--memory-limit=128KiB", f"--backend={BACKEND}", "--report=report.json",
 @pytest.fixture
 def long_job(tmp_path):
     """The command's arguments. Each of its two tasks has very many tiles."""
-    a = np.random.default_rng(0).standard_normal((1100, 1100))
+    a = np.random.default_rng(0).standard_normal((800 if BACKEND == "cpu" else 1600,) * 2)
     np.save(tmp_path / "a.npy", a)
     return replace(long_sum(), operands=(tmp_path / "a.npy",) * 2, exact=a @ a)
 

@@ -2,9 +2,7 @@
 
 import json
 import os
-import signal
 
-import numpy as np
 import psutil
 import pytest
 import threadpoolctl
@@ -12,17 +10,8 @@ from dask.system import cpu_count
 
 import distgemm as dg
 from distgemm.runtime import gpus
-from tests.support import BACKEND, WORKERS, output_of, python, random, wait_until
-
-
-def alive(processes):
-    def running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(running, processes))
+from tests.faults.jobs import alive
+from tests.support import BACKEND, WORKERS, output_of, python, wait_until
 
 
 def test_a_script_without_a_main_guard_keeps_its_environment(tmp_path):
@@ -53,22 +42,6 @@ def test_a_script_without_a_main_guard_keeps_its_environment(tmp_path):
     assert len(json.loads(pids)) >= 2
     assert not alive(psutil.Process(pid) for pid in json.loads(pids) if psutil.pid_exists(pid))
     assert os.listdir(tmp_path) == ["script.py"]
-
-
-def test_workers_die_with_a_killed_client(tmp_path):
-    code = f"""
-        import time, distgemm as dg
-        engine = dg.Engine(backend={BACKEND!r}, workers=1)
-        print("ready", flush=True)
-        time.sleep(200)
-    """
-    with python(code, tmp_path, env={"TMPDIR": str(tmp_path)}) as client:
-        assert client.stdout.readline() == "ready\n"
-        family = psutil.Process(client.pid).children(recursive=True)
-        client.kill()
-    assert len(family) >= 2
-    wait_until(lambda: not alive(family), 20)
-    assert not list(tmp_path.glob("distgemm-*"))
 
 
 def test_a_signal_handler_can_close_the_engine_in_mid_call(tmp_path):
@@ -127,33 +100,3 @@ def test_auto_warns_of_a_gpu_that_it_cannot_use(monkeypatch):
         engine = dg.Engine(workers=1)
     with engine:
         assert (engine.backend, engine.matmul([2], [3])) == ("cpu", 6)
-
-
-def test_beta_is_applied_once_when_a_worker_is_killed(rng):
-    a, c = random(rng, (900, 900), "f8"), random(rng, (900, 900), "f8")
-    with dg.Engine(backend=BACKEND, workers=2, memory_limit="256KiB") as engine:
-        expected = engine.gemm(a, a, c, beta=0.5, tasks=48)
-        victim, pid = next(iter(engine.client.run(os.getpid).items()))
-
-        def finished():
-            counts = engine.client.run(
-                lambda dask_worker: dask_worker.state.executed_count, workers=[victim]
-            )
-            return counts[victim]
-
-        before = finished()
-        job = engine.submit("gemm", a, a, c, beta=0.5, out=c, tasks=48)
-        wait_until(lambda: finished() >= before + 2)
-        os.kill(pid, signal.SIGKILL)
-        assert job.result() is c
-        assert job.report.retries >= 1
-        np.testing.assert_array_equal(c, expected)
-
-        wait_until(lambda: len(engine._crew.members(fresh=True)) == 2)  # the nanny has replaced it
-        engine.matmul(a[:64], a[:, :64], tasks=4)
-        assert engine.last_report.workers == 2
-
-        job = engine.submit("matmul", a, a)
-        os.kill(engine.client.run_on_scheduler(os.getpid), signal.SIGKILL)
-        with pytest.raises(dg.JobFailed, match="scheduler"):
-            job.result(timeout=150)
