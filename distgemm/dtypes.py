@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from distgemm.errors import InvalidInput
-from distgemm.units import parse_count
+from distgemm.units import parse_count, shown
 
 DType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -43,9 +43,10 @@ def supported(name: str, dtype: Any) -> DType:
     try:
         found = as_stored(np.dtype(dtype))
         return _CANONICAL[found if found.isnative else found.newbyteorder("=")]
-    except (TypeError, ValueError, SyntaxError, KeyError):
+    except (TypeError, ValueError, SyntaxError, KeyError, RecursionError):
+        given = shown(dtype) if isinstance(dtype, list | tuple | dict) else str(dtype)[:200]
         raise InvalidInput(
-            f"{name} has the unsupported type {dtype}; convert it to one of "
+            f"{name} has the unsupported type {given}; convert it to one of "
             + ", ".join(map(str, SUPPORTED))
         ) from None
 

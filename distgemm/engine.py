@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from distributed import Client
 
-from distgemm import signals
+from distgemm import limits, signals
 from distgemm.chunks import Chunks
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import DoesNotFit, InvalidInput
@@ -36,7 +36,7 @@ from distgemm.runtime.transfers import LEAST_HOST_BYTES
 from distgemm.storage.allocation import check_fits, shared_array
 from distgemm.storage.operands import Operand
 from distgemm.storage.outputs import Output
-from distgemm.units import GiB, MiB, format_bytes, parse_bytes, parse_count
+from distgemm.units import GiB, MiB, format_bytes, parse_bytes, parse_count, shown
 
 BACKENDS = ("auto", "cuda", "cpu")
 _LONG_JOB_SECONDS = 1.0
@@ -126,8 +126,9 @@ class Engine(Operations):
         else:
             source = resolve_operand("a", a)
         self._check([source])
+        kept = self._kept(source.spec.nbytes, sparse)
         chunks = pieces_of(source.spec, self.backend, self._crew.hardware().workers, least)
-        found: Resident = self._copy("put", source, chunks, self._kept(source.spec.nbytes, sparse))
+        found: Resident = self._copy("put", source, chunks, kept)
         return found
 
     def empty(self, shape: int | Iterable[int], dtype: Any = np.float64) -> HostArray:
@@ -202,6 +203,7 @@ class Engine(Operations):
             result = lazy_result(self, plan, inputs)
             return Job(self._crew, Work(op.name, 0, (), lambda _: result, plan), request.name, ())
         output: Output | Kept = self._kept(op.output.nbytes) if request.keeps else request.output()
+        limits.check_shape("the result", op.output.shape)
         plan = plan or self._plan(request, output.location)
         listeners: list[Listener] = []
         if request.progress or (request.progress is None and is_terminal()):
@@ -304,11 +306,13 @@ def _wishes(
     silence_seconds: Any,
 ) -> Wishes:
     if backend not in BACKENDS:
-        raise InvalidInput(f"backend is {backend!r}; choose one of {', '.join(BACKENDS)}")
+        raise InvalidInput(f"backend is {shown(backend)}; choose one of {', '.join(BACKENDS)}")
     if not isinstance(wait_seconds, numbers.Real) or not 0 < float(wait_seconds) < math.inf:
-        raise InvalidInput(f"wait_seconds is {wait_seconds!r}; give a positive number")
+        raise InvalidInput(f"wait_seconds is {shown(wait_seconds)}; give a positive number")
     if not isinstance(silence_seconds, numbers.Real) or not 1 <= float(silence_seconds) <= 86400:
-        raise InvalidInput(f"silence_seconds is {silence_seconds!r}; give a number from 1 to 86400")
+        raise InvalidInput(
+            f"silence_seconds is {shown(silence_seconds)}; give a number from 1 to 86400"
+        )
     host_bytes = None
     if host_memory_limit is not None:
         host_bytes = parse_bytes("host_memory_limit", host_memory_limit)

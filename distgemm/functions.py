@@ -11,6 +11,7 @@ from distgemm.operations import Operations
 from distgemm.planning.planner import plan_for
 from distgemm.request import Request
 from distgemm.runtime import inline
+from distgemm.units import shown
 
 _lock = threading.Lock()
 _engine: Engine | None = None
@@ -47,7 +48,7 @@ spmm = _default.spmm
 def on(engine: object) -> Operations:
     """The operations of an `engine` argument, in which None stands for these functions."""
     if not isinstance(engine, Engine | None):
-        raise InvalidInput(f"engine is {engine!r}; give an Engine or None")
+        raise InvalidInput(f"engine is {shown(engine)}; give an Engine or None")
     return engine or _default
 
 

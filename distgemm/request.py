@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from distgemm import limits
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput
 from distgemm.formats.dask_arrays import DaskOperand
@@ -21,10 +22,11 @@ from distgemm.ops.spmm import Spmm
 from distgemm.ops.table import operation
 from distgemm.planning.plan import MOST_TASKS
 from distgemm.resident import Resident, ResidentOperand
+from distgemm.storage.allocation import check_lists
 from distgemm.storage.operands import Operand
 from distgemm.storage.outputs import Output
 from distgemm.storage.patterns import PatternOperand
-from distgemm.units import parse_count
+from distgemm.units import parse_count, shown
 
 RUN_OPTIONS = ("out", "keep", "zarr_format", "name", "progress", "verify")  # any plan serves these
 
@@ -142,8 +144,10 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
             matrix = as_block_ell(key, value, keywords.get("block_size"))
             specs[key] = SparseSpec(matrix)
         elif isinstance(value, Spec):
+            limits.check_shape(key, value.shape, limits.PLANNED)
             specs[key] = value
         else:
+            check_lists(key, value)
             operands[key] = resolve_operand(
                 key, entry.fit_literal(key, value, specs, keywords.get("out_dtype"))
             )
@@ -153,6 +157,7 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
     _check_options(rest)
     tasks = rest.get("tasks")
     op = entry.build(**specs, **{key: rest[key] for key in parameters if key in rest})
+    limits.check_shape("the result", op.output.shape, limits.PLANNED)
     if isinstance(op, Spmm) and isinstance(a := specs["a"], SparseSpec) and "a" in operands:
         operands["pattern"] = PatternOperand(a.pattern(op.transposed))
     elif isinstance(op, Spmm):
@@ -183,15 +188,15 @@ def _check_names(name: str, keywords: Mapping[str, Any], valid: Sequence[str]) -
         if key not in valid:
             near = difflib.get_close_matches(key, valid, n=1)
             advice = f"did you mean {near[0]}?" if near else f"it takes {', '.join(valid)}"
-            raise InvalidInput(f"{name} has no argument {key!r}; {advice}")
+            raise InvalidInput(f"{name} has no argument {shown(key)}; {advice}")
 
 
 def _check_options(options: Mapping[str, Any]) -> None:
     if not isinstance(options.get("name"), str | None):
-        raise InvalidInput(f"name is {options['name']!r}; give a string")
+        raise InvalidInput(f"name is {shown(options['name'])}; give a string")
     for key in ("progress", "keep", "verify"):
         if not isinstance(options.get(key), int | np.bool_ | None):
-            raise InvalidInput(f"{key} is {options[key]!r}; give True, False or None")
+            raise InvalidInput(f"{key} is {shown(options[key])}; give True, False or None")
     if options.get("keep") and options.get("out") is not None:
         raise InvalidInput(
             "keep and out are both given; give one, or call get(out) on the Resident"

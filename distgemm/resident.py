@@ -9,9 +9,10 @@ from typing import Any
 
 from distgemm.chunks import Chunks
 from distgemm.dtypes import DType, HostArray, Spec
-from distgemm.errors import InvalidInput
+from distgemm.errors import DoesNotFit, InvalidInput
 from distgemm.geometry import Shape, ceil_div, round_up
 from distgemm.ops.pattern import SparseSpec
+from distgemm.planning.plan import MOST_TASKS
 from distgemm.runtime.claims import Holding
 from distgemm.runtime.lineage import MOST_DEPTH, Lineage
 from distgemm.storage.base import Access, Store
@@ -137,6 +138,8 @@ def pieces_of(spec: Spec, backend: str, workers: int, least: int) -> Chunks:
     """Equal slabs along the outermost axes, the same number for each worker that gets any."""
     workers = max(1, min(workers, spec.nbytes // _LEAST_SPREAD_BYTES))
     count = round_up(max(least, ceil_div(spec.nbytes, _PIECE_BYTES[backend]), 1), workers)
+    if count > 2 * MOST_TASKS:
+        raise DoesNotFit(f"a, {spec}, is too large to keep; give it to the operation as it is")
     starts = []
     for length in spec.shape:
         along = min(length, count)

@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+import reprlib
 from collections.abc import Sequence
 
 from distgemm.errors import InvalidInput
@@ -27,7 +28,7 @@ def parse_bytes(name: str, value: object) -> int:
         size = float(value)
     if not 1 <= size < math.inf:
         raise InvalidInput(
-            f"{name} is {value!r}; give a positive number of bytes or a size such as '4GiB'"
+            f"{name} is {shown(value)}; give a positive number of bytes or a size such as '4GiB'"
         )
     return int(size)
 
@@ -38,7 +39,9 @@ def parse_rate(name: str, text: str) -> float:
     try:
         return parse_bytes(name, bits[1]) / 8 if bits else parse_bytes(name, size)
     except InvalidInput:
-        raise InvalidInput(f"{name} is {text!r}; give a rate such as 25GB/s or 200Gbit/s") from None
+        raise InvalidInput(
+            f"{name} is {shown(text)}; give a rate such as 25GB/s or 200Gbit/s"
+        ) from None
 
 
 def parse_count(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
@@ -47,7 +50,7 @@ def parse_count(name: str, value: object, least: int = 1, most: float = math.inf
     if whole and least <= (count := int(value)) <= most:  # type: ignore[call-overload]
         return int(count)
     needed = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-    raise InvalidInput(f"{name} is {value!r}; give a whole number {needed}")
+    raise InvalidInput(f"{name} is {shown(value)}; give a whole number {needed}")
 
 
 def format_bytes(size: float) -> str:
@@ -77,6 +80,21 @@ def format_shape(shape: Sequence[int]) -> str:
 
 def format_count(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+class _Short(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxtuple, self.maxlist = 2, 12, 12
+        self.maxstring = self.maxother = 200
+
+    def repr_int(self, x: int, level: int) -> str:
+        return str(x) if x.bit_length() < 128 else f"a number of {x.bit_length()} bits"
+
+
+def shown(value: object) -> str:
+    """`repr`, but short however long or deeply nested the value is."""
+    return _Short().repr(value)
 
 
 def printable(text: str) -> str:

@@ -36,7 +36,7 @@ A, I8 = np.ones((2, 2), "f4"), np.ones((2, 3), "i1")
         ("matmul", (A, A), {"task": 2}, "no argument 'task'; did you mean tasks"),
         ("matmul", (A, A), {"alpha": 2}, "no argument 'alpha'"),
         ("matmul", (A, A), {"name": 5}, "name is 5"),
-        ("matmul", (A, A), {"verify": True}, "verify is not available"),
+        ("matmul", (A, A), {"verify": "yes"}, "verify is 'yes'"),
         ("matmul", (A, A), {"out": np.ones((2, 3), "f4")}, r"out has shape \(2, 3\).*\(2, 2\)"),
         ("matmul", (A, A), {"out": np.ones((2, 2))}, "out is float64.*float32"),
         ("matmul", (A, A), {"out": np.broadcast_to(A, (2, 2))}, "out is read-only"),
@@ -90,7 +90,7 @@ GOOD = header(dg.Spec((2, 2), "f4")) + A.tobytes()
         (GOOD.replace(b"NUMPY\x01", b"NUMPY\x09"), "damaged"),
         (GOOD.replace(b"<f4", b"|O8"), "unsupported type object"),
         (GOOD.replace(b"<f4", b"<U1"), "unsupported type"),
-        (header(dg.Spec((10**18, 10**18), "f4")), "truncated"),
+        (header(dg.Spec((10**7, 10**7), "f4")), "truncated"),
     ],
 )
 def test_input_files(api, tmp_path, content, message):

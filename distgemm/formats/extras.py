@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from distgemm.errors import InvalidInput
+from distgemm.units import shown
 
 _LISTED_NAMES = 40
 
@@ -28,5 +29,7 @@ def no_such_name(
     listed = ", ".join(list(dict.fromkeys((*near, *found)))[:_LISTED_NAMES]) or "none"
     if len(found) > _LISTED_NAMES:
         listed += f" and {len(found) - _LISTED_NAMES} more"
-    problem = f"has no {kind} {wanted!r}" if wanted else f"needs the name of a {kind}, as in {form}"
+    problem = (
+        f"has no {kind} {shown(wanted)}" if wanted else f"needs the name of a {kind}, as in {form}"
+    )
     return InvalidInput(f"{source} {problem}; it has {listed}")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from distgemm import dtypes
+from distgemm import dtypes, limits
 from distgemm.errors import InvalidInput
 from distgemm.formats.extras import no_such_name
 from distgemm.geometry import layout
@@ -52,9 +52,10 @@ def describe(name: str, path: str, wanted: str) -> FileStore:
         raise _damaged(source, f"the entry of {wanted} is not valid") from None
     if dtype is None:
         raise InvalidInput(
-            f"{source}:{wanted} has the unsupported type {kind}; convert it to one of "
+            f"{source}:{wanted} has the unsupported type {str(kind)[:200]}; convert it to one of "
             + ", ".join(_TYPES)
         )
+    limits.check_shape(f"{source}:{wanted}", shape)
     if last - first != math.prod(shape) * dtype.itemsize:
         raise _damaged(source, f"{wanted} has {last - first} bytes for {shape} {dtype}")
     if start + last > status.st_size:

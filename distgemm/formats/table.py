@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from distgemm import limits
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput
 from distgemm.formats import hdf5, safetensors, tensors, zarr_arrays
 from distgemm.formats.dask_arrays import DaskOperand
 from distgemm.formats.zarr_outputs import ZarrDirectory, ZarrUrl
 from distgemm.storage import npy, outputs
+from distgemm.storage.allocation import as_numpy
 from distgemm.storage.operands import ArrayOperand, FileOperand, Operand, as_path, unknown_kind
 from distgemm.storage.outputs import Output
 
@@ -29,13 +31,16 @@ _READ_ONLY = re.compile(r"\.(npz|(h5|hdf5|safetensors)(:.*)?)\Z", re.IGNORECASE)
 
 def resolve(name: str, value: Any) -> Operand:
     """Check the operand `name` without reading its elements."""
+    operand = _operand(name, value)
+    limits.check_shape(name, operand.spec.shape)
+    return operand
+
+
+def _operand(name: str, value: Any) -> Operand:
     if isinstance(value, str | os.PathLike):
         return _at_path(name, _local(as_path(name, value)))
     if isinstance(value, list | tuple | int | float | complex | np.generic):
-        try:
-            value = np.asarray(value)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise InvalidInput(f"{name} is not a regular array: {error}") from None
+        value = as_numpy(name, value)
     if isinstance(value, np.ndarray):
         return ArrayOperand(name, value)
     if _is(value, "dask.array", "Array"):

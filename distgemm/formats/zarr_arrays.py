@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from distgemm import dtypes
+from distgemm import dtypes, limits
 from distgemm.chunks import Chunks
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import InvalidInput, JobFailed
@@ -146,6 +146,7 @@ def _protocols(store: Any) -> set[str]:
 class ZarrOperand(Operand):
     def __init__(self, name: str, array: Any, written: bool = False) -> None:
         self._source = f"{name}, the Zarr array {array.store_path},"
+        limits.check_shape(self._source, array.shape)
         _check_safe(self._source, array)
         self.spec = Spec(array.shape, dtypes.supported(name, array.dtype))
         if written and array.read_only:

@@ -28,7 +28,7 @@ from distgemm.storage.operands import Operand
 from distgemm.storage.outputs import Replacing
 from distgemm.storage.patterns import PatternOperand
 from distgemm.storage.replacing import Draft
-from distgemm.units import format_count, printable
+from distgemm.units import format_count, printable, shown
 
 _log = logging.getLogger("distgemm")
 
@@ -105,8 +105,8 @@ class Journal:
         if isinstance(head, dict) and head.get("format") == FORMAT:
             if head.get("version") != VERSION:
                 raise InvalidInput(
-                    f"out: {self._file.path} is a journal of format {head.get('version')!r}, and "
-                    f"this distgemm reads up to {VERSION}; upgrade it, or delete that file"
+                    f"out: {self._file.path} is a journal of format {shown(head.get('version'))}, "
+                    f"and this distgemm reads up to {VERSION}; upgrade it, or delete that file"
                 )
             if re.fullmatch("[0-9a-f]{12}", str(head.get("draft"))):
                 self._token, damaged = head["draft"], False

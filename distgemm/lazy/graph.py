@@ -9,10 +9,11 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from distributed import Client, futures_of
 
+from distgemm.errors import InvalidInput
 from distgemm.formats.dask_arrays import DaskOperand
 from distgemm.lazy.tasks import Adding, Chunked, Host, Multiplying, source_of
 from distgemm.ops import parts
-from distgemm.planning.plan import Plan
+from distgemm.planning.plan import MOST_TASKS, Plan
 from distgemm.runtime.feeds import Feed, addend_of, feeds_of
 from distgemm.storage.arrays import to_cupy
 from distgemm.storage.operands import Operand
@@ -26,6 +27,11 @@ def lazy_result(engine: Host | None, plan: Plan, inputs: Sequence[Operand]) -> A
     meta = to_cupy(meta) if on_gpu else meta
     if not output.nbytes:
         return dask.array.zeros_like(arrays[0].array, output.dtype, shape=output.shape, chunks=-1)
+    if (tiles := sum(part.cuts.grid.tiles for part in plan.parts)) > 2 * MOST_TASKS:
+        raise InvalidInput(
+            f"the lazy result would have {tiles} tasks, and the limit is {2 * MOST_TASKS}; give a "
+            "path as out"
+        )
     name, graph = f"{plan.op.name}-{secrets.token_hex(16)}", {}
     if plan.split is None:
         graph = _tiles(name, engine, plan, feeds_of(plan, inputs)[0], on_gpu)

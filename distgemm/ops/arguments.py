@@ -8,13 +8,16 @@ import numpy as np
 from distgemm import dtypes
 from distgemm.dtypes import DType, Spec
 from distgemm.errors import InvalidInput
+from distgemm.units import shown
 
 PRECISIONS = ("full", "tf32", "3m", "emulated")
 
 
 def precision_name(precision: Any) -> str:
     if not isinstance(precision, str) or precision.lower() not in PRECISIONS:
-        raise InvalidInput(f"precision is {precision!r}; choose one of {', '.join(PRECISIONS)}")
+        raise InvalidInput(
+            f"precision is {shown(precision)}; choose one of {', '.join(PRECISIONS)}"
+        )
     return precision.lower()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from distgemm.errors import InvalidInput
 from distgemm.geometry import Shape, ceil_div
 from distgemm.ops.windows import Slide, Window
-from distgemm.units import format_count
+from distgemm.units import format_count, shown
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 # Of a stride, a pad or a dilated kernel. With it, 32 bits hold every place within a tile.
@@ -46,14 +46,15 @@ def parse(
     rank = len(kernel)
     mode = auto_pad.decode(errors="replace") if isinstance(auto_pad, bytes) else auto_pad
     if not isinstance(mode, str) or mode.upper() not in AUTO_PADS:
-        raise InvalidInput(f"auto_pad is {auto_pad!r}; choose one of {', '.join(AUTO_PADS)}")
+        raise InvalidInput(f"auto_pad is {shown(auto_pad)}; choose one of {', '.join(AUTO_PADS)}")
     if pads is not None and mode.upper() != "NOTSET":
         raise InvalidInput(
-            f"pads is {pads!r} and auto_pad is {mode!r}, but each sets the padding; give only one"
+            f"pads is {shown(pads)} and auto_pad is {shown(mode)}, but each sets the padding; "
+            "give only one"
         )
     if kernel_shape is not None and _integers("kernel_shape", kernel_shape, rank, 1) != kernel:
         raise InvalidInput(
-            f"kernel_shape is {kernel_shape!r}, but the kernel of w has shape {kernel}; "
+            f"kernel_shape is {shown(kernel_shape)}, but the kernel of w has shape {kernel}; "
             "correct kernel_shape, or leave it out"
         )
     found = Attributes(
@@ -144,5 +145,7 @@ def _integers(
     for item in items:
         whole = isinstance(item, numbers.Integral) and not isinstance(item, bool)
         if not whole or not least <= int(item) <= most:
-            raise InvalidInput(f"{name} is {value!r}; give whole numbers from {least} to {most}")
+            raise InvalidInput(
+                f"{name} is {shown(value)}; give whole numbers from {least} to {most}"
+            )
     return tuple(map(int, items))

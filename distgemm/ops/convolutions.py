@@ -14,7 +14,7 @@ from distgemm.ops import arguments, conv_attributes
 from distgemm.ops.base import Port, Role
 from distgemm.ops.conv import Conv
 from distgemm.ops.windows import Slide
-from distgemm.units import parse_count
+from distgemm.units import parse_count, shown
 
 
 def conv(
@@ -142,7 +142,7 @@ class _Operands:
 
 def _operands(x: Spec, w: Spec, group: Any, channels_last: Any, transposed: bool) -> _Operands:
     if not isinstance(channels_last, numbers.Integral | np.bool_) or channels_last not in (0, 1):
-        raise InvalidInput(f"channels_last is {channels_last!r}; give True or False")
+        raise InvalidInput(f"channels_last is {shown(channels_last)}; give True or False")
     found = _Operands(x, w, parse_count("group", group), bool(channels_last), transposed)
     if not 3 <= len(x.shape) <= 5:
         raise InvalidInput(

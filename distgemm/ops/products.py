@@ -14,6 +14,7 @@ from distgemm.geometry import Shape
 from distgemm.ops import arguments
 from distgemm.ops.base import Role
 from distgemm.ops.gemm import ZERO_POINTS, Gemm, MatrixPort
+from distgemm.units import shown
 
 # NumPy allows 64 axes, and a converted panel has one more than the result.
 _MOST_AXES = 32
@@ -123,14 +124,14 @@ def transposition(name: str, flag: Any) -> str:
         return flag.upper()
     if isinstance(flag, numbers.Integral | np.bool_) and flag in (0, 1):
         return "T" if flag else "N"
-    raise InvalidInput(f"{name} is {flag!r}; give a bool, or 'N', 'T' or 'C'")
+    raise InvalidInput(f"{name} is {shown(flag)}; give a bool, or 'N', 'T' or 'C'")
 
 
 def _scalar(name: str, value: Any, work: DType) -> complex:
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, numbers.Complex):
-        raise InvalidInput(f"{name} is {value!r}; give a number")
+        raise InvalidInput(f"{name} is {shown(value)}; give a number")
     if dtypes.is_integer(work) and isinstance(value, numbers.Integral):
         return int(value)
     try:

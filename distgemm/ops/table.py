@@ -8,6 +8,7 @@ from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput
 from distgemm.ops import arguments, convolutions, products, spmm
 from distgemm.ops.base import Op
+from distgemm.units import shown
 
 
 @dataclass(frozen=True)
@@ -32,5 +33,7 @@ OPERATIONS = {
 
 def operation(name: object) -> Operation:
     if not isinstance(name, str) or name not in OPERATIONS:
-        raise InvalidInput(f"there is no operation {name!r}; choose one of {', '.join(OPERATIONS)}")
+        raise InvalidInput(
+            f"there is no operation {shown(name)}; choose one of {', '.join(OPERATIONS)}"
+        )
     return OPERATIONS[name]

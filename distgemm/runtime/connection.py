@@ -16,9 +16,10 @@ from distgemm.runtime import credentials, gpus
 from distgemm.runtime.crew import Crew, Wishes
 from distgemm.runtime.embedded import EmbeddedCluster, default_cpu_workers
 from distgemm.runtime.latency import send_at_once
-from distgemm.units import parse_count
+from distgemm.units import MiB, parse_count, shown
 
 _MOST_EMBEDDED_WORKERS = 1024
+_LONGEST_FILE_BYTES = 16 * MiB
 PROTOCOLS = ("tcp", "ucx")
 _CONNECT_SECONDS, _CLOSE_SECONDS = 10, 5
 
@@ -28,7 +29,7 @@ def connect(
 ) -> Crew:
     """`cleanup` gets all that must be closed afterwards, which is only what was started here."""
     if protocol not in (None, *PROTOCOLS):
-        raise InvalidInput(f"protocol is {protocol!r}; choose one of {', '.join(PROTOCOLS)}")
+        raise InvalidInput(f"protocol is {shown(protocol)}; choose one of {', '.join(PROTOCOLS)}")
     if cluster is None:
         parse_count("workers", wishes.workers or 1, most=_MOST_EMBEDDED_WORKERS)
         _check_installed(protocol or "tcp")
@@ -113,15 +114,16 @@ def _address(cluster: Any) -> Any:
         return cluster
     if not isinstance(cluster, str | os.PathLike):
         raise InvalidInput(
-            f"cluster is {cluster!r}; give an address, a scheduler file, a Dask cluster or a Client"
+            f"cluster is {shown(cluster)}; give an address, a scheduler file, a Dask cluster or "
+            "a Client"
         )
     text = os.fsdecode(cluster)
     if "://" in text or (re.fullmatch(r"[^/]+:\d+", text) and not os.path.exists(text)):
         return text
     try:
         with open(text, "rb") as file:
-            return str(json.load(file)["address"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+            return str(json.loads(file.read(_LONGEST_FILE_BYTES))["address"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InvalidInput(
             f"cluster {text} is neither an address such as tcp://host:8786 nor a readable "
             f"scheduler file ({type(error).__name__}: {error})"

@@ -218,7 +218,7 @@ class Crew:
             for worker in self._members.copy():
                 self.forget(worker)
             near = [self.lender.cut(worker, kill=True) for worker in workers]
-            time.sleep(0 if all(near) else self.wishes.silence_seconds)
+            time.sleep(0 if all(near) or self._closed else self.wishes.silence_seconds)
             return
         for worker, answer in answers.items():
             if isinstance(answer, TimeoutError):

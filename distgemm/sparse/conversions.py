@@ -42,6 +42,7 @@ def from_dense(a: Any, block_size: Any) -> Stored:
             part = np.pad(part, [(0, -length % block) for length in part.shape])
         return part.reshape(len(part) // block, block, width, block).swapaxes(1, 2)
 
+    check_fits("the map of its blocks", Spec((height, width), np.uint8), "use a larger block_size")
     used = np.zeros((height, width), bool)
     for top in range(0, height, rows):
         used[top : top + rows] = (strip(top) != 0).any(axis=(2, 3))

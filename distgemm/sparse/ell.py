@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from distgemm import dtypes
+from distgemm import dtypes, limits
 from distgemm.dtypes import DType, HostArray, Spec
 from distgemm.errors import InvalidInput
 from distgemm.geometry import Shape, ceil_div
 from distgemm.ops.pattern import Pattern, index_type
 from distgemm.sparse.stored import Stored, block_edge, matrix_shape
-from distgemm.storage.allocation import check_fits
+from distgemm.storage.allocation import as_numpy, check_fits
 from distgemm.storage.operands import ArrayOperand
+from distgemm.units import shown
 
 # The axes of each vendor's values, among (block row, slot, row, column).
 _LAYOUTS = {"row-major": (0, 2, 1, 3), "slot-major": (1, 0, 2, 3)}
@@ -133,7 +134,9 @@ def _value_axes(layout: Any, direction: Any, index_base: Any) -> Shape:
         ("index_base", index_base, (0, 1)),
     ):
         if not isinstance(value, str | int | np.integer) or value not in choices:
-            raise InvalidInput(f"{name} is {value!r}; choose {' or '.join(map(repr, choices))}")
+            raise InvalidInput(
+                f"{name} is {shown(value)}; choose {' or '.join(map(repr, choices))}"
+            )
     swap = {2: 3, 3: 2} if direction == "column" else {}
     return tuple(swap.get(axis, axis) for axis in _LAYOUTS[layout])
 
@@ -141,10 +144,8 @@ def _value_axes(layout: Any, direction: Any, index_base: Any) -> Shape:
 def as_array(name: str, value: Any) -> HostArray:
     if hasattr(value, "tocsr"):
         raise InvalidInput(f"{name} is a sparse matrix; use BlockEll.from_scipy")
-    try:
-        given = value if isinstance(value, np.ndarray) else np.asarray(value)
-    except (ValueError, TypeError) as error:
-        raise InvalidInput(f"{name} is not a regular array: {error}") from None
+    given = value if isinstance(value, np.ndarray) else as_numpy(name, value)
+    limits.check_shape(name, given.shape)
     return ArrayOperand(name, given).array
 
 

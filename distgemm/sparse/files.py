@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import math
 import os
 import stat
 import zipfile
@@ -13,9 +14,12 @@ from typing import Any, BinaryIO
 
 import scipy.sparse
 
-from distgemm.errors import InvalidInput
+from distgemm.dtypes import Spec
+from distgemm.errors import DoesNotFit, InvalidInput
 from distgemm.sparse import conversions, matrix_market, saved
 from distgemm.sparse.stored import Stored
+from distgemm.storage import npy
+from distgemm.storage.allocation import check_fits
 
 _GZIP, _ZIP, _NPY = b"\x1f\x8b", b"PK", b"\x93NUMPY"
 
@@ -62,14 +66,31 @@ def _npz(file: BinaryIO, source: str) -> Any:
     try:
         # NumPy checks a member's checksum only if its header leads it to read all of it.
         with zipfile.ZipFile(file) as archive:
+            _check_sizes(archive, source)
             if member := archive.testzip():
                 raise ValueError(f"{member} does not match its checksum")
         file.seek(0)
         return scipy.sparse.load_npz(file)
+    except DoesNotFit:
+        raise
     except Exception as error:  # SciPy and NumPy raise a dozen kinds for bad contents
         raise InvalidInput(
-            f"{source} is damaged, or not from scipy.sparse.save_npz ({error}); write it again"
+            f"{source} is damaged, or not from scipy.sparse.save_npz ({str(error)[:200]}); "
+            "write it again"
         ) from None
+
+
+def _check_sizes(archive: zipfile.ZipFile, source: str) -> None:
+    """NumPy would allocate whatever a member's header claims."""
+    members = archive.infolist()
+    check_fits(source, Spec(sum(member.file_size for member in members), "u1"), "check the file")
+    for member in members:
+        with archive.open(member) as opened:
+            start = io.BytesIO(opened.read(npy.LONGEST_HEADER_BYTES))
+        if start.getvalue().startswith(_NPY):
+            shape, _, dtype = npy.read_header(start)
+            if start.tell() + math.prod(shape) * dtype.itemsize > member.file_size:
+                raise ValueError(f"{member.filename} is shorter than its header says")
 
 
 def _matrix_market(file: BinaryIO, source: str, gzipped: bool) -> Any:

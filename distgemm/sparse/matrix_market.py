@@ -4,18 +4,18 @@ SciPy's reader takes `1,5` and `1.0D+03` for 1, and drops what follows a value, 
 parsed by NumPy, which does neither.
 """
 
-import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, TextIO
 
 import numpy as np
 import scipy.sparse
 
-from distgemm.dtypes import DType, HostArray
+from distgemm.dtypes import DType, HostArray, Spec
 from distgemm.errors import InvalidInput
 from distgemm.sparse.stored import check_counts
-from distgemm.units import format_count
+from distgemm.storage.allocation import check_fits
+from distgemm.units import format_count, shown
 
 _FIELDS: dict[str, list[tuple[str, Any]]] = {
     "real": [("real", np.float64)],
@@ -26,25 +26,31 @@ _FIELDS: dict[str, list[tuple[str, Any]]] = {
     "pattern": [],
 }
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
-_BATCH_LINES = 1 << 15
+_LONGEST_LINE = _BATCH_CHARACTERS = 1 << 20
+_MOST_ENTRIES = 1 << 36
+_MOST_IDLE_LINES = 1 << 20  # comments and blank ones, beyond four for each entry
 _FORTRAN_EXPONENTS = str.maketrans("Dd", "ee")
 
 
-def read(lines: Iterable[str], source: str) -> Any:
+def read(text: TextIO, source: str) -> Any:
     """A SciPy matrix of float64, int64 or complex128."""
-    return _Reader(iter(lines), source).read()
+    return _Reader(text, source).read()
 
 
 class _Reader:
-    def __init__(self, lines: Iterator[str], source: str) -> None:
-        self._lines, self._source, self._done = lines, source, 0
+    def __init__(self, text: TextIO, source: str) -> None:
+        self._text, self._source, self._done = text, source, 0
 
     def read(self) -> Any:
         listed, field, symmetry = self._banner()
         *shape, count = self._sizes(listed, symmetry)
         check_counts(tuple(shape))
+        if count > _MOST_ENTRIES:
+            self._refuse(self._done, f"it claims {count} entries, and the limit is 2^36")
         index = [("row", np.int64), ("column", np.int64)] if listed else []
-        entries, numbers = self._entries(np.dtype(index + _FIELDS[field]), count)
+        dtype, advice = np.dtype(index + _FIELDS[field]), "check its number of entries"
+        check_fits(f"reading {self._source}", Spec((2, count, dtype.itemsize), np.uint8), advice)
+        entries, numbers = self._entries(dtype, count)
         if listed:
             rows, columns = entries["row"] - 1, entries["column"] - 1
             outside = (rows < 0) | (rows >= shape[0]) | (columns < 0) | (columns >= shape[1])
@@ -77,7 +83,7 @@ class _Reader:
             words[2:], (("coordinate", "array"), _FIELDS, _SYMMETRIES), strict=True
         ):
             if word not in choices:
-                self._refuse(self._done, f"{word!r} is not one of {', '.join(choices)}")
+                self._refuse(self._done, f"{shown(word)} is not one of {', '.join(choices)}")
         if words[2:4] == ["array", "pattern"] or words[3:] == [
             "unsigned-integer",
             "skew-symmetric",
@@ -99,23 +105,41 @@ class _Reader:
         return rows, columns, count[0] if listed else triangle
 
     def _next_line(self, comments: bool) -> str:
-        for line in self._lines:
-            self._done += 1
+        while line := self._rest_of("", self._done + 1):
+            self._advance(1, 0)
             if line.strip() and (_has_data(line) or not comments):
                 return line
         self._refuse(self._done + 1, "the file ends before its header does")
 
+    def _rest_of(self, start: str, number: int) -> str:
+        line = start + self._text.readline(max(0, _LONGEST_LINE + 1 - len(start)))
+        if len(line) > _LONGEST_LINE:
+            self._refuse(number, f"it has more than {_LONGEST_LINE} characters")
+        return line
+
+    def _batches(self) -> Iterator[list[str]]:
+        while text := self._text.read(_BATCH_CHARACTERS):
+            *lines, start = text.split("\n")
+            last = self._rest_of(start, self._done + len(lines) + 1)
+            yield [*lines, last] if last else lines
+
+    def _advance(self, lines: int, entries: int) -> None:
+        self._done += lines
+        if self._done > _MOST_IDLE_LINES + 5 * entries:
+            self._refuse(self._done, f"over {_MOST_IDLE_LINES} lines are comments or blank")
+
     def _entries(self, dtype: DType, count: int) -> tuple[HostArray, HostArray]:
         """They, and the number of each one's line."""
         batches, numbers, found = [np.empty(0, dtype)], [np.empty(0, np.int64)], 0
-        while lines := list(itertools.islice(self._lines, _BATCH_LINES)):
+        for lines in self._batches():
             batches.append(self._parse(lines, dtype))
             numbers.append(self._done + 1 + np.arange(len(lines)))
             if len(batches[-1]) < len(lines):
                 numbers[-1] = numbers[-1][list(map(_has_data, lines))]
             if found + len(batches[-1]) > count:
                 self._refuse(numbers[-1][count - found], f"the header gives only {count} entries")
-            found, self._done = found + len(batches[-1]), self._done + len(lines)
+            found += len(batches[-1])
+            self._advance(len(lines), found)
         if found < count:
             self._refuse(self._done, f"the file ends there, after {found} of its {count} entries")
         return np.concatenate(batches), np.concatenate(numbers)

@@ -192,8 +192,11 @@ def _read_header(file: BinaryIO, source: str) -> _Header:
         if version != VERSION or zlib.crc32(start[_START.size :]) != checksum:
             raise ValueError("it does not match its checksum")
         header = _Header(**json.loads(start[_START.size :]))
+        *counts, spots = (value for key, value in vars(header).items() if key != "dtype")
+        if spots not in (0, 1) or any(type(n) is not int or not 0 <= n <= 2**62 for n in counts):
+            raise ValueError("a number is out of range")
         _sections(header)
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise InvalidInput(
             f"{source} has a damaged or truncated header ({error}); copy or save it again"
         ) from None

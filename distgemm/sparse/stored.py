@@ -12,7 +12,7 @@ from distgemm.errors import InvalidInput
 from distgemm.geometry import Shape, ceil_div
 from distgemm.ops.pattern import Pattern
 from distgemm.storage.allocation import check_fits
-from distgemm.units import parse_count
+from distgemm.units import parse_count, shown
 
 _CHUNK_ELEMENTS = 1 << 22
 
@@ -101,7 +101,7 @@ def compact(shape: Shape, pool: HostArray, starts: HostArray, columns: HostArray
 def matrix_shape(shape: Any) -> tuple[int, int]:
     lengths = shape.tolist() if isinstance(shape, np.ndarray) else shape
     if not isinstance(lengths, tuple | list) or len(lengths) != 2:
-        raise InvalidInput(f"shape is {shape!r}; give the numbers of rows and columns")
+        raise InvalidInput(f"shape is {shown(shape)}; give the numbers of rows and columns")
     rows, columns = (parse_count("a length of shape", n, least=0, most=2**62) for n in lengths)
     return rows, columns
 

@@ -1,10 +1,12 @@
 """New arrays in the client's memory."""
 
 import os
+from typing import Any
 
 import numpy as np
 import psutil
 
+from distgemm import limits
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import DoesNotFit, InvalidInput
 from distgemm.storage.segments import Segment
@@ -23,6 +25,26 @@ def check_fits(name: str, spec: Spec, advice: str = "give a path as out") -> Non
             f"{name}, {spec}, needs {format_bytes(spec.nbytes)} of this host's memory, but "
             f"{format_bytes(available)} is available; {advice}"
         )
+
+
+def check_lists(name: str, value: Any) -> None:
+    """Nested lists that repeat one another can stand for more than any memory holds."""
+    shape, first = list[int](), value
+    while isinstance(first, list | tuple | range) and first and len(shape) <= limits.MOST_AXES:
+        shape, first = [*shape, len(first[: 1 << 62])], first[0]
+    if shape:
+        limits.check_shape(name, whole := (*shape, *getattr(first, "shape", ())))
+        check_fits(name, Spec(whole, np.uint8), "check its shape")
+
+
+def as_numpy(name: str, value: Any) -> HostArray:
+    check_lists(name, value)
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInput(f"{name} is not a regular array: {error}") from None
+    except MemoryError:
+        raise DoesNotFit(f"{name} is too large for this host's memory; check its shape") from None
 
 
 def _unused_bytes() -> int:

@@ -4,14 +4,13 @@ import io
 import math
 import os
 import stat
-import tokenize
 
 import numpy as np
 
-from distgemm import dtypes
-from distgemm.dtypes import Spec
+from distgemm import dtypes, limits
+from distgemm.dtypes import DType, Spec
 from distgemm.errors import InvalidInput
-from distgemm.geometry import layout
+from distgemm.geometry import Shape, layout
 from distgemm.storage.files import FileStore
 
 _HEADER_READERS = {
@@ -19,7 +18,7 @@ _HEADER_READERS = {
     2: np.lib.format.read_array_header_2_0,
     3: np.lib.format.read_array_header_2_0,  # the same but for the encoding of field names
 }
-_LONGEST_HEADER_BYTES = 1 << 14
+LONGEST_HEADER_BYTES = 1 << 14
 
 
 def describe(name: str, path: str) -> FileStore:
@@ -29,7 +28,7 @@ def describe(name: str, path: str) -> FileStore:
         if not stat.S_ISREG(status.st_mode):
             raise InvalidInput(f"{name}: {path} is not a regular file; give a .npy file")
         with open(path, "rb") as file:
-            status, start = os.fstat(file.fileno()), io.BytesIO(file.read(_LONGEST_HEADER_BYTES))
+            status, start = os.fstat(file.fileno()), io.BytesIO(file.read(LONGEST_HEADER_BYTES))
     except OSError as error:
         raise InvalidInput(
             f"{name}: {path} cannot be read: {error.strerror}; check the path"
@@ -38,13 +37,13 @@ def describe(name: str, path: str) -> FileStore:
         found = "not a .npy file" if status.st_size else "empty"
         raise InvalidInput(f"{name}: {path} is {found}; write it with numpy.save")
     try:
-        shape, fortran, dtype = _HEADER_READERS[np.lib.format.read_magic(start)[0]](start)
-        if any(isinstance(length, bool) or length < 0 for length in shape):
-            raise ValueError(f"the shape is {shape}")
-    except (ValueError, TypeError, LookupError, SyntaxError, tokenize.TokenError) as error:
+        shape, fortran, dtype = read_header(start)
+    except Exception as error:  # Python's parser has many ways to refuse absurd nesting
         raise InvalidInput(
-            f"{name}: {path} has a damaged or truncated .npy header ({error}); write it again"
+            f"{name}: {path} has a damaged or truncated .npy header ({str(error)[:200]}); write "
+            "it again"
         ) from None
+    limits.check_shape(f"{name}: {path}", shape)
     dtypes.supported(f"{name} ({path})", dtype)
     needed = start.tell() + math.prod(shape) * dtype.itemsize
     if status.st_size < needed:
@@ -63,6 +62,14 @@ def describe(name: str, path: str) -> FileStore:
         size=status.st_size,
         modified_ns=status.st_mtime_ns,
     )
+
+
+def read_header(file: io.BytesIO) -> tuple[Shape, bool, DType]:
+    """The shape, whether it is in Fortran order, and the type."""
+    shape, fortran, dtype = _HEADER_READERS[np.lib.format.read_magic(file)[0]](file)
+    if any(isinstance(length, bool) or length < 0 for length in shape):
+        raise ValueError(f"the shape is {shape}")
+    return shape, fortran, dtype
 
 
 def header(spec: Spec) -> bytes:

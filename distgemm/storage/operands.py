@@ -25,9 +25,12 @@ from distgemm.storage.lent import EitherStore, LentStore, OnDemand, SharedView
 from distgemm.storage.origins import Origin, stamp_of
 from distgemm.storage.pieces import PiecesStore
 from distgemm.storage.segments import Segment, owner_of
+from distgemm.units import shown
 
 if TYPE_CHECKING:
     from distributed import Client
+
+_LONGEST_PATH = 1 << 14  # or URL
 
 
 class Tracker(Protocol):
@@ -133,8 +136,8 @@ def as_path(name: str, value: "str | os.PathLike[Any]") -> str:
     if not isinstance(value, str | bytes | os.PathLike):
         raise InvalidInput(f"{name} is a {type(value).__name__}; give a path")
     path = os.fsdecode(value)
-    if not path or "\0" in path:
-        raise InvalidInput(f"{name} is {path!r}, which is not a path; give the name of a file")
+    if not 0 < len(path) <= _LONGEST_PATH or "\0" in path:
+        raise InvalidInput(f"{name} is {shown(path)}, which is not a path; give the name of a file")
     return path
 
 

@@ -39,9 +39,9 @@ def test_eight_real_workers_each_see_their_own_gpu_alone(monkeypatch):
     """Follows the assignment into the processes. They are CPU workers, for want of eight GPUs."""
     setting = ",".join([UUIDS[7], *"6543", UUIDS[2], *"10"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
-    cluster = EmbeddedCluster("cpu", gpus.assign(gpus.select(setting, UUIDS), None), 200)
+    cluster = EmbeddedCluster("cpu", gpus.assign(gpus.select(setting, UUIDS), None), 200, "tls")
     try:
-        with Client(cluster.address, set_as_default=False) as client:
+        with Client(cluster.address, set_as_default=False, security=cluster.security) as client:
             seen = client.run(
                 lambda dask_worker: (dask_worker.name, os.environ["CUDA_VISIBLE_DEVICES"])
             )

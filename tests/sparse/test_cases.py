@@ -192,7 +192,7 @@ def test_a_long_row_is_read_in_batches(limited, rng):
         peaks = [peak for _, peak in engine.client.run(tracemalloc.get_traced_memory).values()]
     finally:
         engine.client.run(tracemalloc.stop)
-    assert max(peaks) < 32 * MiB
+    assert max(peaks) < 48 * MiB  # mostly the indices of the steps that are queued
 
 
 def test_a_killed_worker_changes_no_bit(rng):

@@ -178,7 +178,7 @@ def test_what_people_write(tmp_path, text, expected):
         ("real general\n2 2 2\n1 1 1\n\n% c\n3 1 1\n", "line 6: its entry lies outside"),
         ("real general\n2 2 1\n0 1 1\n", "line 3: its entry lies outside"),
         ("real general\n2 2 3\n1 1 1\n", "line 3: the file ends there, after 1 of its 3 entries"),
-        (f"real general\n2 2 {10**17}\n1 1 1\n", "the file ends there"),
+        (f"real general\n2 2 {10**17}\n1 1 1\n", "line 2: it claims"),
         ("real general\n2 2 1\n1 1 1\n2 2 1\n", "line 4: the header gives only 1"),
         (
             "real general\n2 -2 1\n",
