@@ -4,6 +4,7 @@ A claimed piece is what scattered data is to Dask: the scheduler counts it, and 
 future is released or its client goes.
 """
 
+import asyncio
 import contextlib
 import math
 import threading
@@ -26,6 +27,8 @@ from distgemm.storage.pieces import KeptStore, PiecesStore, piece_key
 if TYPE_CHECKING:
     from distgemm.runtime.crew import Crew
 
+_AFTERWARDS_SECONDS = 0.005  # so that the call which made the pieces has the GIL until it returns
+
 
 class Claimed(NamedTuple):
     future: Future[Any]
@@ -34,6 +37,7 @@ class Claimed(NamedTuple):
 
 async def claim(client: Client, worker: str, pieces: Sequence[Claimed]) -> None:
     """Tell the scheduler of pieces on a worker. If that has left, their futures are lost."""
+    await asyncio.sleep(_AFTERWARDS_SECONDS)
     sizes = {piece.future.key: piece.size for piece in pieces}
     try:
         await client.scheduler.update_data(  # type: ignore[union-attr]

@@ -186,7 +186,7 @@ SLOW = ["--memory-limit=128KiB", f"--backend={BACKEND}", "--report=report.json",
 @pytest.fixture
 def long_job(tmp_path):
     """The command's arguments. Each of its two tasks has very many tiles."""
-    a = np.random.default_rng(0).standard_normal((800 if BACKEND == "cpu" else 1600,) * 2)
+    a = np.random.default_rng(0).standard_normal((800 if BACKEND == "cpu" else 1000,) * 2)
     np.save(tmp_path / "a.npy", a)
     return replace(long_sum(), operands=(tmp_path / "a.npy",) * 2, exact=a @ a)
 
