@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +38,7 @@ RESIDENT = (Row(dtypes.BFLOAT16, (32768,) * 2, 0.85), Row(dtypes.FLOAT16, (2048,
 STREAMED, _STREAMED_LIMIT_BYTES = Row(dtypes.FLOAT32, (32768,) * 2, 0.8), 4 * GiB
 FILES = (Row(dtypes.FLOAT32, (16384,) * 2, 1 / 1.3), Row(dtypes.FLOAT16, (64, 2048, 2048), 1 / 1.3))
 _QUICK_DIVISOR = 16
+_FREEING_SECONDS = 2.0  # until a worker has given back the memory of the results before
 _GPU_CHUNK_ELEMENTS = 1 << 26
 _IO_THREADS, _IO_BYTES = 8, 16 * MiB
 
@@ -70,6 +72,7 @@ def _resident(engine: Engine, bench: Bench, row: Row) -> None:
     ours = record.job("distgemm, resident", engine, "matmul", operands, keep=True)
     record.compare(ours, peer, row.target)
     record.compare_with_plan(ours)
+    peers.free_cupy_memory()
     checked = record.job("distgemm, verify", engine, "matmul", operands, keep=True, verify=True)
     record.compare(checked, ours)
 
@@ -153,6 +156,7 @@ class _GpuReference:
 
     def error(self, result: Any) -> float:
         if isinstance(result, Resident):
+            time.sleep(_FREEING_SECONDS)
             result = result.get(cupy.empty(result.shape, result.dtype))
         return relative_error(_apply(result, self._x).get(), self._expected)
 

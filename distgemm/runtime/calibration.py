@@ -47,14 +47,14 @@ def measure(name: str, backend: Backend, calculator: Calculator, copy_threads: i
         single, double = flops(dtypes.FLOAT32), flops(dtypes.FLOAT64)
         has_half = dtypes.FLOAT16 in backend.abilities.factors
         half = _SUSTAINED * flops(dtypes.FLOAT16) if has_half else single
-        link, host = _copy_rates(backend, stream, memory[:_COPY_BYTES])
+        link, host = _copy_rates(backend, stream, memory[:_COPY_BYTES], _CALLS[name])
     finally:
         backend.free(memory)
     staging = 1 / (1 / (host * copy_threads) + 1 / _HOST_BYTES_PER_SECOND)
     return Rates(half, single, double, link, staging)
 
 
-def _copy_rates(backend: Backend, stream: Stream, device: Array) -> tuple[float, float]:
+def _copy_rates(backend: Backend, stream: Stream, device: Array, calls: int) -> tuple[float, float]:
     """Bytes per second from locked memory to the device, and into locked memory by one thread."""
     plain, locked = np.ones(_COPY_BYTES, np.uint8), Segment.create(_COPY_BYTES).as_bytes()
     unlock = backend.lock(locked)
@@ -63,7 +63,12 @@ def _copy_rates(backend: Backend, stream: Stream, device: Array) -> tuple[float,
         start = time.perf_counter()
         np.copyto(locked, plain)
         host_seconds.append(time.perf_counter() - start)
-    link_seconds = _best(stream, lambda: stream.copy(device, locked))
+
+    def copy() -> None:
+        for _ in range(calls):
+            stream.copy(device, locked)
+
+    link_seconds = _best(stream, copy) / calls
     if unlock is not None:
         unlock()
     return _COPY_BYTES / link_seconds, _COPY_BYTES / min(host_seconds)

@@ -108,7 +108,7 @@ class Job:
 
 def _bare(error: BaseException) -> BaseException:
     """A copy without a traceback, whose frames would tie the job's Residents up in a cycle."""
-    if not isinstance(error, DistgemmError):
+    if not isinstance(error, DistgemmError) and type(error) not in (KeyboardInterrupt, SystemExit):
         return error
     bare = type(error)(*error.args)
     bare.__cause__ = error.__cause__

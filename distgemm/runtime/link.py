@@ -23,6 +23,13 @@ _SETTLE_SECONDS = 1.0
 _SUBMIT_SECONDS = 5.0  # how long Dask may take to send a graph
 
 
+def begun(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """A task that may be abandoned, without asyncio printing its error."""
+    task = asyncio.ensure_future(coroutine)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task
+
+
 class Link:
     def __init__(self, client: Client, engine: str, patience_seconds: float) -> None:
         """`patience_seconds` is how long the scheduler may take to answer."""
@@ -89,7 +96,7 @@ class Link:
         """Each worker's result, or its error. Those that are no longer `wanted` are not awaited."""
 
         async def on(worker: str) -> Any:
-            reply = asyncio.ensure_future(
+            reply = begun(
                 self.client.run(function, *arguments, workers=[worker], on_error="return")
             )
             try:

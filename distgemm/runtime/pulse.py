@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distgemm.runtime.lease import PULSES
-from distgemm.runtime.link import Link
+from distgemm.runtime.link import Link, begun
 
 
 class Pulse:
@@ -49,7 +49,7 @@ class Pulse:
         while self._link.client.status == "running":
             # One that comes back has its station closed, so that none of its old tasks goes on.
             message = self._link.send(worker, "distgemm_pulse", stamp=stamp, vacate=given_up)
-            call = asyncio.ensure_future(message)
+            call = begun(message)
             try:
                 while not await self._succeeds(call):
                     turns += 1
@@ -71,9 +71,7 @@ class Pulse:
 
     async def _scheduler_answers(self) -> bool:
         """If it does not, the silence may be its own."""
-        call = asyncio.ensure_future(self._link.threads())
-        call.add_done_callback(lambda _: call.cancelled() or call.exception())
-        return await self._succeeds(call)
+        return await self._succeeds(begun(self._link.threads()))
 
     async def _succeeds(self, call: "asyncio.Future[Any]") -> bool:
         """Within a turn. A failure takes a whole one too."""

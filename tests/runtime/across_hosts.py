@@ -13,6 +13,7 @@ from distributed import Client
 
 import distgemm as dg
 from tests.conv import reference as conv
+from tests.faults.jobs import LIMIT, workload
 from tests.places import assert_each_close, run
 from tests.runtime.hosts import SCHEDULER, Network, ip
 from tests.sparse import reference as sparse
@@ -21,6 +22,7 @@ from tests.support import (
     assert_close,
     assert_product,
     held,
+    python,
     random,
     saved,
     wait_until,
@@ -256,3 +258,38 @@ def test_a_host_that_dies_with_panels_that_others_need(engine, client, network, 
     network.workers[0].kill()
     assert_product(job.result(), a, a)
     assert job.report.retries
+
+
+def test_a_worker_that_is_cut_off_costs_its_tasks_and_is_used_again(client, network):
+    host = network.worker()
+    host.join(client)
+    work, out = workload("gemm", tasks=60).in_files(network.directory), network.directory / "c.npy"
+    with dg.Engine(client, BACKEND, memory_limit=LIMIT, silence_seconds=4) as engine:
+        expected, link = work.bits(engine, out=out), f"link set v{host.ip.rpartition('.')[2]}"
+        work.disturbed(engine, lambda _: ip(f"{link} down"), out=out)
+        assert (np.load(out).tobytes(), bool(engine.last_report.retries)) == (expected, True)
+        ip(f"{link} up")
+        wait_until(lambda: len(engine._crew.members(fresh=True)) == len(client.nthreads()), 100)
+        assert work.bits(engine, out=out) == expected
+        assert engine.last_report.workers == len(client.nthreads())
+    host.kill()
+    wait_until(lambda: not any(f"//{host.ip}:" in address for address in client.nthreads()))
+
+
+def test_workers_forget_a_client_that_is_killed_on_another_host(client, tmp_path):
+    def stations(dask_worker):
+        return len(dask_worker.extensions["distgemm"])
+
+    code = f"""
+        import numpy as np, distgemm as dg
+        engine = dg.Engine({SCHEDULER!r}, {BACKEND!r}, memory_limit="128KiB", silence_seconds=3)
+        a = engine.put(np.ones((2000, 2000)))
+        job = engine.submit("matmul", a, a, keep=True)
+        print("running", flush=True)
+        job.result()
+    """
+    with python(code, tmp_path) as other:
+        assert other.stdout.readline() == "running\n"
+        wait_until(lambda: any(client.processing().values()))
+        other.kill()
+    wait_until(lambda: not any(client.run(stations).values()) and not held(client))
