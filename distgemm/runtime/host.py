@@ -21,6 +21,7 @@ from typing import Any
 
 import dask
 from distributed import Nanny, Scheduler, SchedulerPlugin
+from distributed.scheduler import DEFAULT_EXTENSIONS
 
 # The scheduler unpickles each task, and so would import this during the first job.
 import distgemm.runtime.errands  # noqa: F401
@@ -46,8 +47,24 @@ _CONFIG = {
     "distributed.worker.profile.enabled": False,  # its sampling thread competes for the GIL
     "distributed.scheduler.work-stealing": False,  # the driver places the tasks
     "distributed.scheduler.idle-timeout": None,
+    "distributed.diagnostics.computations.max-history": 0,  # one grows until all workers are idle
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    # The end of a thread's own heap cannot be trimmed, and grows to 64 MiB.
+    "distributed.nanny.pre-spawn-environ.MALLOC_ARENA_MAX": 1,
 }
+
+
+class _NoSpans:
+    """In the place of Dask's spans, which remember every job for ever. Workers still report."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        pass
+
+    def __bool__(self) -> bool:
+        return False
+
+    def heartbeat(self, *_: Any) -> None:
+        pass
 
 
 class _PromptScheduler(SchedulerPlugin):
@@ -119,6 +136,8 @@ async def _serve(
         security=credentials.create(directory) if protocol == "tls" else None,
         dashboard=importlib.util.find_spec("bokeh") is not None,
         dashboard_address=_ANY_PORT,
+        extensions={k: v for k, v in DEFAULT_EXTENSIONS.items() if k != "stealing"}
+        | {"spans": _NoSpans},
         plugins=[_PromptScheduler(), _NamelessSemaphores(set(names))],
     )
     workers = [_worker(scheduler, backend, gpus, *pair) for pair in zip(gpus, names, strict=True)]

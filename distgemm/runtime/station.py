@@ -21,7 +21,7 @@ from distgemm.errors import WorkerBroken
 from distgemm.geometry import Shape
 from distgemm.ops.base import Abilities
 from distgemm.planning.hardware import Rates
-from distgemm.runtime import calibration
+from distgemm.runtime import calibration, heap
 from distgemm.runtime.attempts import Attempts
 from distgemm.runtime.lease import Lease
 from distgemm.runtime.pipeline import Pipeline
@@ -135,6 +135,7 @@ class Station:
         while not self._closed.wait(min(_IDLE_SECONDS / 2, self.lease.pulse_seconds)):
             if self._stations.broken is None:
                 self.pipeline.release_if_idle(_IDLE_SECONDS)
+            heap.trim()
             if self.lease.misses_pulses and self._client_has_gone():
                 self.close()
 

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 
 import distgemm as dg
+from distgemm.runtime import heap
 from tests.support import BACKEND, ROOT, held, wait_until
 
 MiB = 2**20
@@ -20,6 +21,12 @@ def footprint():
     gc.collect()
     process = psutil.Process()
     return np.array([process.memory_info().rss, process.num_fds(), process.num_threads()])
+
+
+def task_groups():
+    """Dask makes one for each job, and by default never forgets it."""
+    gc.collect()
+    return sum(type(x).__name__ == "TaskGroup" for x in gc.get_objects())
 
 
 def test_a_thousand_jobs_from_several_threads_leave_memory_flat(tmp_path):
@@ -40,18 +47,23 @@ def test_a_thousand_jobs_from_several_threads_leave_memory_flat(tmp_path):
             got = engine.matmul(own[: 1 + number % 200], a, tasks=2) / 256
         assert np.all(got == number)
 
-    def footprints(numbers):
+    def run(numbers):
         list(pool.map(job, numbers))
         wait_until(lambda: not held(client) and not client.futures)
+
+    def footprints():
         return np.array([footprint(), *client.run(footprint).values()])
 
     with dg.Engine(backend=BACKEND, workers=2) as engine, ThreadPoolExecutor(4) as pool:
         client = engine.client
-        before, after = footprints(range(200)), footprints(range(200, 1000))
+        run(range(200))
+        client.run(heap.trim)  # the workers do this themselves only every few seconds
+        before = footprints()
+        run(range(200, 1000))
+        # One operand lost in each job would be 200 MiB.
+        wait_until(lambda: np.all(footprints() - before <= [16 * MiB, 12, 12]), 15)
+        assert client.run_on_scheduler(task_groups) < 100
         assert not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
-    print(after - before)
-    # One operand lost in each job would be 200 MiB.
-    assert np.all(after - before <= [16 * MiB, 12, 12]), after - before
     assert not os.listdir(tmp_path)
 
 
