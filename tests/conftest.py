@@ -3,7 +3,9 @@
 DISTGEMM_TEST_BACKEND forces one. DISTGEMM_TEST_WORKERS is the number of workers, by default 2.
 """
 
+import collections
 import contextlib
+import itertools
 import os
 from pathlib import Path
 
@@ -15,6 +17,21 @@ from tests.support import BACKEND, WORKERS
 
 # For the clusters that tests start themselves. Dask's profiler can deadlock early Python 3.11.
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run every case of the sampled tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    counts, kept, left = collections.defaultdict(itertools.count), [], []
+    for item in items:
+        mark = None if config.getoption("thorough") else item.get_closest_marker("sampled")
+        named = any(argument.endswith(f"::{item.name}") for argument in config.args)
+        skipped = mark and not named and next(counts[item.function]) % mark.kwargs["every"]
+        (left if skipped else kept).append(item)
+    config.hook.pytest_deselected(items=left)
+    items[:] = kept
 
 
 def pytest_report_header():

@@ -153,6 +153,7 @@ def test_in_place_with_halos(engine, rng, channels):
     assert_close(x, exact)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("dtype", ["f2", bfloat16, "f4", "f8", "c8"])
 @pytest.mark.parametrize(
     ("op", "x_shape", "w_shape"),

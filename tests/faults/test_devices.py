@@ -41,6 +41,7 @@ def test_a_real_lack_of_memory_is_met_with_smaller_steps(mortal, rng):
         assert "shrunk for lack of memory" in str(report)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("keep", [False, True])
 def test_memory_that_runs_out_within_a_task(small, op, keep):

@@ -31,6 +31,7 @@ def saved_tiles(journal):
     return sum(len(tiles) for line in lines for _, tiles in json.loads(line[9:])["tiles"])
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(
     ("in_files", "name", "options"),

@@ -18,6 +18,7 @@ def workers(small):
     return list(small._crew.members())
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("result", ["array", "file", "kept"])
 def test_a_flipped_bit_is_found_and_its_worker_named(small, workers, tmp_path, op, result):

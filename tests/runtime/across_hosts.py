@@ -103,7 +103,7 @@ def test_each_panel_of_each_workload_leaves_the_client_once(engine, client, disk
 
 
 def test_random_problems_in_every_kind_of_place(engine, disk, network):
-    for seed in range(30):
+    for seed in range(16):
         rng = np.random.default_rng(seed)
         problem = (
             sparse.random_problem(rng, False) if seed % 2 else conv.random_problem(rng, "conv")

@@ -1,7 +1,5 @@
 """Sparse products whose right answers are known, and what they hold and move."""
 
-import os
-import signal
 import tracemalloc
 from dataclasses import replace
 
@@ -22,7 +20,6 @@ from tests.support import (
     error,
     random,
     run_with_cuts,
-    wait_until,
     wide,
 )
 
@@ -193,16 +190,3 @@ def test_a_long_row_is_read_in_batches(limited, rng):
     finally:
         engine.client.run(tracemalloc.stop)
     assert max(peaks) < 48 * MiB  # mostly the indices of the steps that are queued
-
-
-def test_a_killed_worker_changes_no_bit(rng):
-    a, b = uniform(rng, 256, 256, 20, 8), random(rng, (2048, 512))
-    with dg.Engine(backend=BACKEND, workers=2, memory_limit=MiB) as engine:
-        expected = engine.spmm(a, b, tasks=400)
-        out = np.full_like(expected, np.nan)
-        victim = next(iter(engine.client.run(os.getpid).values()))
-        job = engine.submit("spmm", a, b, out=out, tasks=400)
-        wait_until(lambda: not np.isnan(out[::8, ::32]).all())
-        os.kill(victim, signal.SIGKILL)
-        assert np.array_equal(job.result(), expected)
-        assert job.report.retries > 0

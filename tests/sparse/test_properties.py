@@ -12,6 +12,7 @@ from tests.support import FLOATS, assert_close, random, random_cuts, run_with_cu
 MATRICES = ["west0067", "lp_e226", "494_bus", "ash219", "dwt_992", "young1c"]
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [*(("any", seed) for seed in range(320)), *(("tensor", seed) for seed in range(130))],
@@ -25,6 +26,7 @@ def test_against_loops(engine, tmp_path, kind, seed):
     assert_each_close(got, exact, problem.size)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("block_size", [None, 1, 5, 16, 32])
 @pytest.mark.parametrize("name", MATRICES)
 def test_public_matrices(engine, test_data, rng, name, block_size):
@@ -37,6 +39,7 @@ def test_public_matrices(engine, test_data, rng, name, block_size):
         assert_close(got, oriented @ b, matrix.dtype)
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_scipy_matrices(engine, seed):
     rng = np.random.default_rng(seed)
