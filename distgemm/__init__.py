@@ -16,6 +16,7 @@ from distgemm.version import VERSION
 if TYPE_CHECKING:
     from distgemm import blas
     from distgemm import onnx as onnx
+    from distgemm.batch.runner import run_jobs
     from distgemm.dtypes import Spec
     from distgemm.engine import Engine, Plan
     from distgemm.events import Report
@@ -54,6 +55,7 @@ __all__ = [
     "gemm",
     "matmul",
     "matmul_integer",
+    "run_jobs",
     "spmm",
 ]
 
@@ -72,6 +74,7 @@ _MODULES = {
     "gemm": "functions",
     "matmul": "functions",
     "matmul_integer": "functions",
+    "run_jobs": "batch.runner",
     "spmm": "functions",
 }
 

@@ -193,7 +193,9 @@ class Engine(Operations):
                     "what its get() returns on this one"
                 )
 
-    def _job(self, request: Request, plan: planning.Plan | None = None) -> Job:
+    def _job(
+        self, request: Request, plan: planning.Plan | None = None, hearers: Sequence[Listener] = ()
+    ) -> Job:
         self._check(request.residents)
         inputs, op, plan = request.inputs(), request.op, plan and plan.verified(request.verifies)
         if request.is_lazy:
@@ -205,7 +207,7 @@ class Engine(Operations):
         output: Output | Kept = self._kept(op.output.nbytes) if request.keeps else request.output()
         limits.check_shape("the result", op.output.shape)
         plan = plan or self._plan(request, output.location)
-        listeners: list[Listener] = []
+        listeners = list(hearers)
         if request.progress or (request.progress is None and is_terminal()):
             expected_long = request.progress or plan.predicted_seconds > _LONG_JOB_SECONDS
             listeners.append(ProgressBar(0 if expected_long else _LONG_JOB_SECONDS))

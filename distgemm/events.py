@@ -122,7 +122,15 @@ class Report:
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
 
-    def __str__(self) -> str:
+    @property
+    def rate(self) -> str:
+        """Of the tasks that were not resumed."""
+        share = 1 - self.tasks_resumed / self.tasks if self.tasks else 1
+        return format_rate(self.flops * share, self.seconds)
+
+    @property
+    def notes(self) -> list[str]:
+        """What was out of the ordinary."""
         notes = {
             f"{format_count(self.tiles_resumed, 'tile')} resumed": self.tiles_resumed,
             f"{self.retries} retried": self.retries,
@@ -136,12 +144,15 @@ class Report:
                 for worker, count in self.mismatches.items()
             },
         }
+        return [note for note, applies in notes.items() if applies]
+
+    def __str__(self) -> str:
         return (
             f"{printable(self.name or self.op)}: {format_seconds(self.seconds)}, "
-            f"{format_rate(self.flops, self.seconds)}, {format_count(self.tasks, 'task')} on "
+            f"{self.rate}, {format_count(self.tasks, 'task')} on "
             f"{format_count(self.workers, self.backend + ' worker')}, "
             f"{format_bytes(self.traffic_bytes)} moved, peak {format_bytes(self.peak_bytes)}"
-        ) + "".join(f"; {note}" for note, applies in notes.items() if applies)
+        ) + "".join(f"; {note}" for note in self.notes)
 
 
 class Tally:

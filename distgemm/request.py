@@ -1,6 +1,5 @@
 """A call's arguments, checked and sorted into an operation, its operands and its options."""
 
-import difflib
 import inspect
 import os
 from collections.abc import Mapping, Sequence
@@ -26,7 +25,7 @@ from distgemm.storage.allocation import check_lists
 from distgemm.storage.operands import Operand
 from distgemm.storage.outputs import Output
 from distgemm.storage.patterns import PatternOperand
-from distgemm.units import parse_count, shown
+from distgemm.units import nearest, parse_count, shown
 
 RUN_OPTIONS = ("out", "keep", "zarr_format", "name", "progress", "verify")  # any plan serves these
 
@@ -118,7 +117,7 @@ def is_sparse(value: Any) -> bool:
 def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Request:
     """Of dense operands it reads shapes and types only, however large they are."""
     entry = operation(name)
-    operand_names, required, parameters = _signature(name)
+    operand_names, required, parameters = signature(name)
     _check_names(name, keywords, (*operand_names, *parameters, *RUN_OPTIONS, "tasks"))
     given = dict(zip(operand_names, arguments, strict=False))
     if len(arguments) > len(operand_names) or given.keys() & keywords.keys():
@@ -172,7 +171,7 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
 
 
 @cache
-def _signature(name: str) -> tuple[list[str], list[str], list[str]]:
+def signature(name: str) -> tuple[list[str], list[str], list[str]]:
     """An operation's operands, the required ones among them, and its other parameters."""
     found = inspect.signature(operation(name).build).parameters.values()
     operands = [p for p in found if p.kind is not p.KEYWORD_ONLY]
@@ -186,9 +185,7 @@ def _signature(name: str) -> tuple[list[str], list[str], list[str]]:
 def _check_names(name: str, keywords: Mapping[str, Any], valid: Sequence[str]) -> None:
     for key in keywords:
         if key not in valid:
-            near = difflib.get_close_matches(key, valid, n=1)
-            advice = f"did you mean {near[0]}?" if near else f"it takes {', '.join(valid)}"
-            raise InvalidInput(f"{name} has no argument {shown(key)}; {advice}")
+            raise InvalidInput(f"{name} has no argument {shown(key)}; {nearest(key, valid)}")
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

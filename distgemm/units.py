@@ -1,10 +1,12 @@
 """Sizes, times and shapes as people write and read them."""
 
+import contextlib
+import difflib
 import math
 import numbers
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from distgemm.errors import InvalidInput
 
@@ -53,6 +55,14 @@ def parse_count(name: str, value: object, least: int = 1, most: float = math.inf
     raise InvalidInput(f"{name} is {shown(value)}; give a whole number {needed}")
 
 
+def parse_number(text: str) -> complex:
+    """An integer stays exact; anything else is real if it can be."""
+    for kind in (int, float, complex):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    raise ValueError(f"{shown(text)} is not a number such as 2, -0.5 or 1+2j")
+
+
 def format_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024:
@@ -95,6 +105,19 @@ class _Short(reprlib.Repr):
 def shown(value: object) -> str:
     """`repr`, but short however long or deeply nested the value is."""
     return _Short().repr(value)
+
+
+def nearest(name: str, valid: Collection[str]) -> str:
+    """Advice for a name that is not among the valid ones."""
+    near = difflib.get_close_matches(name[:200], list(valid), n=1)
+    return f"did you mean {near[0]}?" if near else f"it takes {', '.join(valid)}"
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    lines = [header, ["-" * width for width in widths], *cells]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def printable(text: str) -> str:

@@ -1,9 +1,7 @@
 """A benchmark's results as text."""
 
-from collections.abc import Sequence
-
 from distgemm.bench.results import Results
-from distgemm.units import format_bytes
+from distgemm.units import format_bytes, format_table
 
 
 def render(results: Results) -> str:
@@ -32,14 +30,8 @@ def render(results: Results) -> str:
     ]
     parts = [
         machine,
-        _table(("Work", "Contender", "Median, ms", "Range, ms", "Error", "Memory"), timings),
-        _table(("Work", "Contender", "Against", "Speed", "Target"), comparisons),
+        format_table(("Work", "Contender", "Median, ms", "Range, ms", "Error", "Memory"), timings),
+        format_table(("Work", "Contender", "Against", "Speed", "Target"), comparisons),
         *(f"Not measured: {reason}" for reason in results.skipped),
     ]
     return "\n\n".join(parts)
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import click
 
 from distgemm import signals
-from distgemm.cli import bench, convolutions, demo, plan, products, sparse
+from distgemm.cli import bench, cluster, convolutions, demo, plan, products, run, sparse
 from distgemm.cli.printing import tell
 from distgemm.errors import DistgemmError, JobFailed
 from distgemm.version import VERSION
@@ -23,7 +23,7 @@ def program() -> None:
 
 
 _OPERATIONS = (*products.COMMANDS, *convolutions.COMMANDS, sparse.spmm)
-for command in (*_OPERATIONS, plan.plan, bench.bench, demo.demo):
+for command in (*_OPERATIONS, run.run, cluster.cluster, plan.plan, bench.bench, demo.demo):
     program.add_command(command)
 
 
@@ -43,7 +43,8 @@ def main() -> NoReturn:
         tell("distgemm: interrupted")
         status = INTERRUPTED
     except DistgemmError as error:
-        tell(f"distgemm: error: {error}")
+        for line in (error, *getattr(error, "__notes__", ())):
+            tell(f"distgemm: error: {line}")
         status = FAILED if isinstance(error, JobFailed) else BAD_INPUT
     except OSError as error:
         tell(f"distgemm: error: {error}")

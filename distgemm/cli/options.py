@@ -1,10 +1,10 @@
 """Flags that several commands share, and the types of their values."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import click
+from click.core import ParameterSource
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -16,14 +16,6 @@ def together(options: Sequence[Decorator]) -> Decorator:
         return function
 
     return apply
-
-
-def number(text: str) -> complex:
-    """An integer stays exact; anything else is real if it can be."""
-    for kind in (int, float, complex):
-        with contextlib.suppress(ValueError):
-            return kind(text)
-    raise ValueError(f"{text!r} is not a number such as 2, -0.5 or 1+2j")
 
 
 def integers(text: str) -> int | list[int]:
@@ -80,3 +72,17 @@ engine = together(
     ]
 )
 ENGINE_FLAGS = ("scheduler", "backend", "workers", "memory_limit", "host_memory_limit")
+
+
+def given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that were on the command line."""
+    source = click.get_current_context().get_parameter_source
+    return {key: flags[key] for key in flags if source(key) is not ParameterSource.DEFAULT}
+
+
+def defers_to_subcommand() -> bool:
+    """For a group that is a command too, and whose flags must not be dropped in silence."""
+    context = click.get_current_context()
+    if context.invoked_subcommand and given(context.params):
+        raise click.UsageError(f"Give the flags after '{context.invoked_subcommand}'.", context)
+    return context.invoked_subcommand is not None

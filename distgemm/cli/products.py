@@ -7,12 +7,13 @@ import click
 
 from distgemm.cli import options
 from distgemm.cli.running import job_options, run
+from distgemm.units import parse_number
 
 _FLAG = click.Choice(["N", "T", "C"], case_sensitive=False)
 scaling = options.together(
     [
-        click.option("--alpha", type=options.number, metavar="NUMBER", help="Scales the product."),
-        click.option("--beta", type=options.number, metavar="NUMBER", help="Scales C."),
+        click.option("--alpha", type=parse_number, metavar="NUMBER", help="Scales the product."),
+        click.option("--beta", type=parse_number, metavar="NUMBER", help="Scales C."),
         click.option("--trans-a", type=_FLAG, help="T transposes A, and C also conjugates it."),
         click.option("--trans-b", type=_FLAG, help="The same for B."),
     ]

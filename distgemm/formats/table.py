@@ -36,6 +36,21 @@ def resolve(name: str, value: Any) -> Operand:
     return operand
 
 
+def place_of(path: str) -> str:
+    """One spelling for all paths of an array, which need not exist."""
+    return path.rstrip("/") if is_url(path) else os.path.realpath(_IN_GROUP.sub("/", path, 1))
+
+
+def located(path: str, directory: str) -> str:
+    """A path that may be relative to `directory`."""
+    path = os.path.expanduser(_local(path))
+    return path if is_url(path) else os.path.join(directory, path)
+
+
+def is_url(path: str) -> bool:
+    return bool(_URL.match(path))
+
+
 def _operand(name: str, value: Any) -> Operand:
     if isinstance(value, str | os.PathLike):
         return _at_path(name, _local(as_path(name, value)))

@@ -18,11 +18,29 @@ def is_terminal() -> bool:
     return sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
 
 
+def new_board(shared: bool = False) -> "Progress":
+    """Rows of bars. What is printed on standard error appears above a `shared` one."""
+    from rich import progress
+    from rich.console import Console
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.completed}/{task.total} {task.fields[note]}"),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True, markup=False, highlight=False, emoji=False),
+        redirect_stdout=False,
+        redirect_stderr=shared,
+        transient=shared,
+    )
+
+
 class ProgressBar:
     """Listens to one job, and stays hidden for its first `delay_seconds`."""
 
-    def __init__(self, delay_seconds: float = 0) -> None:
-        self._delay_seconds = delay_seconds
+    def __init__(self, delay_seconds: float = 0, board: "Progress | None" = None) -> None:
+        self._delay_seconds, self._board = delay_seconds, board
         self._bar: Progress | None = None
         self._finished: set[int] = set()
         self._resumed, self._lines = 0, -1
@@ -40,7 +58,9 @@ class ProgressBar:
             case TaskDone():
                 self._finished.add(event.task)
             case JobEnded():
-                if self._bar is not None:
+                if self._bar is not None and self._board is not None:
+                    self._bar.remove_task(self._row)
+                elif self._bar is not None:
                     self._bar.stop()
                 return
         seconds = time.perf_counter() - self._start
@@ -53,26 +73,14 @@ class ProgressBar:
             self._draw(label, rate)
         elif int(part * _LINES) > self._lines:
             self._lines = int(part * _LINES)
-            print(
-                f"{label}: {part:4.0%} {self._done}/{job.tasks} tasks {rate}".rstrip(),
-                file=sys.stderr,
-            )
+            line = f"{label}: {part:4.0%} {self._done}/{job.tasks} tasks {rate}".rstrip()
+            print(line + "\n", end="", file=sys.stderr)  # in one piece, beside other jobs' lines
 
     def _draw(self, label: str, rate: str) -> None:
         if self._bar is None:
-            from rich import progress
-            from rich.console import Console
-
-            self._bar = progress.Progress(
-                progress.TextColumn("{task.description}", markup=False),
-                progress.BarColumn(),
-                progress.TaskProgressColumn(),
-                progress.TextColumn("{task.completed}/{task.total} tasks {task.fields[rate]}"),
-                progress.TimeRemainingColumn(elapsed_when_finished=True),
-                console=Console(stderr=True),
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
-            self._row = self._bar.add_task(label, total=self._job.tasks, rate=rate)
+            self._bar = self._board or new_board()
+            self._row = self._bar.add_task(label, total=self._job.tasks, note="")
             self._bar.start()
-        self._bar.update(self._row, total=self._job.tasks, completed=self._done, rate=rate)
+        self._bar.update(
+            self._row, total=self._job.tasks, completed=self._done, note=f"tasks {rate}"
+        )

@@ -2,24 +2,27 @@
 
 import contextlib
 import importlib.util
-import json
 import os
 import re
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
+import dask
 from distributed import Client
 
 from distgemm.errors import BackendUnavailable, InvalidInput
-from distgemm.runtime import credentials, gpus
+from distgemm.runtime import credentials, gpus, scheduler_files
 from distgemm.runtime.crew import Crew, Wishes
 from distgemm.runtime.embedded import EmbeddedCluster, default_cpu_workers
 from distgemm.runtime.latency import send_at_once
-from distgemm.units import MiB, parse_count, shown
+from distgemm.units import parse_count, shown
+
+T = TypeVar("T")
 
 _MOST_EMBEDDED_WORKERS = 1024
-_LONGEST_FILE_BYTES = 16 * MiB
 PROTOCOLS = ("tcp", "ucx")
 _CONNECT_SECONDS, _CLOSE_SECONDS = 10, 5
 
@@ -31,13 +34,13 @@ def connect(
     if protocol not in (None, *PROTOCOLS):
         raise InvalidInput(f"protocol is {shown(protocol)}; choose one of {', '.join(PROTOCOLS)}")
     if cluster is None:
-        parse_count("workers", wishes.workers or 1, most=_MOST_EMBEDDED_WORKERS)
-        _check_installed(protocol or "tcp")
+        check_installed(protocol or "tcp")
         if protocol == "ucx":
             warnings.warn(
                 "UCX has no TLS, so any user of this host can use the cluster", stacklevel=3
             )
-        return _embed(wishes, "ucx" if protocol == "ucx" else "tls", cleanup)
+        start = partial(_embed, "ucx" if protocol == "ucx" else "tls", wishes, cleanup)
+        return on_best_backend(wishes.backend, wishes.workers, start)
     if isinstance(cluster, Client):
         if cluster.asynchronous or cluster.status != "running":
             raise InvalidInput(
@@ -45,20 +48,29 @@ def connect(
             )
         client = cluster
     else:
-        address, security = _address(cluster), None
-        if isinstance(address, str):
-            address = f"{protocol}://{address}" if protocol and "://" not in address else address
-            _check_installed(address.partition("://")[0])
-            if protocol != "ucx" and (security := credentials.find(address)):
-                address = "tls://" + address.rpartition("://")[2]
-        client = _client(address, security, cleanup)
+        client = open_client(cluster, protocol, cleanup)
     found = str(getattr(client.scheduler, "address", ""))
     if protocol and not found.startswith(("tcp", "tls") if protocol == "tcp" else protocol):
         raise InvalidInput(f"protocol is {protocol}, but the cluster is at {found}; leave it out")
     return _crew(client, wishes, cleanup, dedicated=False)
 
 
-def _check_installed(protocol: str) -> None:
+def open_client(cluster: Any, protocol: str | None, cleanup: contextlib.ExitStack) -> Client:
+    address, security = _address(cluster)
+    if isinstance(address, str):
+        address = f"{protocol}://{address}" if protocol and "://" not in address else address
+        check_installed(address.partition("://")[0])
+        if protocol != "ucx" and (security := security or credentials.find(address)):
+            address = "tls://" + address.rpartition("://")[2]
+        elif address.startswith("tls://") and not dask.config.get("distributed.comm.tls.ca-file"):
+            raise BackendUnavailable(
+                f"the cluster at {address} admits only clients with its credentials; give its "
+                "scheduler file, or set them in Dask's configuration"
+            )
+    return _client(address, security, cleanup)
+
+
+def check_installed(protocol: str) -> None:
     if protocol in ("ucx", "ucxx") and importlib.util.find_spec("distributed_ucxx") is None:
         raise BackendUnavailable(
             "the ucx protocol needs the package distributed-ucxx; install distgemm with the extra "
@@ -66,31 +78,31 @@ def _check_installed(protocol: str) -> None:
         )
 
 
-def _embed(wishes: Wishes, protocol: str, cleanup: contextlib.ExitStack) -> Crew:
-    if wishes.backend != "cpu":
+def on_best_backend(
+    backend: str, workers: int | None, start: Callable[[str, Sequence[str | None]], T]
+) -> T:
+    """`start` gets a back end and each worker's GPU. For "auto" it may be called again for CPUs."""
+    parse_count("workers", workers or 1, most=_MOST_EMBEDDED_WORKERS)
+    if backend != "cpu":
         present, problem = gpus.inspect(os.environ, needs=["dask_cuda"])
         if problem is None:
             try:
-                return _start(
-                    "cuda",
-                    gpus.assign(gpus.visible(os.environ), wishes.workers),
-                    protocol,
-                    wishes,
-                    cleanup,
-                )
+                return start("cuda", gpus.assign(gpus.visible(os.environ), workers))
             except BackendUnavailable as error:
                 problem = str(error)
-        if wishes.backend == "cuda":
+        if backend == "cuda":
             raise BackendUnavailable(f"backend 'cuda' cannot be used: {problem}")
         if present:
             warnings.warn(f"using CPU workers although there is a GPU: {problem}", stacklevel=4)
-    return _start(
-        "cpu", [None] * (wishes.workers or default_cpu_workers()), protocol, wishes, cleanup
-    )
+    return start("cpu", [None] * (workers or default_cpu_workers()))
 
 
-def _start(
-    backend: str, devices: Any, protocol: str, wishes: Wishes, cleanup: contextlib.ExitStack
+def _embed(
+    protocol: str,
+    wishes: Wishes,
+    cleanup: contextlib.ExitStack,
+    backend: str,
+    devices: Sequence[str | None],
 ) -> Crew:
     with contextlib.ExitStack() as started:
         cluster = EmbeddedCluster(backend, devices, wishes.wait_seconds, protocol)
@@ -109,9 +121,10 @@ def _crew(client: Client, wishes: Wishes, cleanup: contextlib.ExitStack, dedicat
     return crew
 
 
-def _address(cluster: Any) -> Any:
+def _address(cluster: Any) -> tuple[Any, Any]:
+    """With the credentials, if a scheduler file names any."""
     if hasattr(cluster, "scheduler_address"):
-        return cluster
+        return cluster, None
     if not isinstance(cluster, str | os.PathLike):
         raise InvalidInput(
             f"cluster is {shown(cluster)}; give an address, a scheduler file, a Dask cluster or "
@@ -119,15 +132,9 @@ def _address(cluster: Any) -> Any:
         )
     text = os.fsdecode(cluster)
     if "://" in text or (re.fullmatch(r"[^/]+:\d+", text) and not os.path.exists(text)):
-        return text
-    try:
-        with open(text, "rb") as file:
-            return str(json.loads(file.read(_LONGEST_FILE_BYTES))["address"])
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InvalidInput(
-            f"cluster {text} is neither an address such as tcp://host:8786 nor a readable "
-            f"scheduler file ({type(error).__name__}: {error})"
-        ) from None
+        return text, None
+    found = scheduler_files.read(text)
+    return found.address, found.security()
 
 
 def _client(address: Any, security: Any, cleanup: contextlib.ExitStack) -> Client:

@@ -1,6 +1,6 @@
-"""An embedded cluster's temporary TLS credentials, without which nobody can connect to it.
+"""The TLS credentials that are made for one cluster, without which nobody can connect to it.
 
-They lie in the cluster's own directory, which only its user can enter. That user's other
+They lie in the cluster's temporary directory, which only its user can enter. That user's other
 programs find them there by the cluster's address.
 """
 
@@ -8,11 +8,14 @@ import contextlib
 import glob
 import os
 import tempfile
+from datetime import UTC, datetime, timedelta
 
 import dask
 from distributed.security import Security
 
 _PREFIX, _KEY, _CERTIFICATE, _ADDRESS = "distgemm-", "key.pem", "certificate.pem", "address"
+FILES = (_KEY, _CERTIFICATE)
+_CLOCK_SKEW, _LIFE = timedelta(days=2), timedelta(days=3650)
 
 
 def new_directory() -> str:
@@ -20,10 +23,26 @@ def new_directory() -> str:
 
 
 def create(directory: str) -> Security:
-    made = Security.temporary()
-    _write(os.path.join(directory, _KEY), made.tls_client_key)
-    _write(os.path.join(directory, _CERTIFICATE), made.tls_client_cert)
+    """One self-signed certificate serves every role, and is the only one that they trust."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "distgemm")])
+    certificate = x509.CertificateBuilder(
+        name, name, key.public_key(), x509.random_serial_number(), now - _CLOCK_SKEW, now + _LIFE
+    ).sign(key, hashes.SHA256())
+    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    secret = key.private_bytes(pem, form, serialization.NoEncryption())
+    _write(os.path.join(directory, _KEY), secret.decode())
+    _write(os.path.join(directory, _CERTIFICATE), certificate.public_bytes(pem).decode())
     return stored_in(directory)
+
+
+def copy(source: str, target: str) -> None:
+    for name in FILES:
+        _write(os.path.join(target, name), _read(os.path.join(source, name)))
 
 
 def publish(directory: str, address: str) -> None:
@@ -32,7 +51,7 @@ def publish(directory: str, address: str) -> None:
 
 def stored_in(directory: str) -> Security:
     """In memory, because the cleaners of temporary files do not wait for a long job."""
-    key, certificate = (_read(os.path.join(directory, name)) for name in (_KEY, _CERTIFICATE))
+    key, certificate = (_read(os.path.join(directory, name)) for name in FILES)
     roles = ("client", "scheduler", "worker")
     files = {f"tls_{role}_key": key for role in roles}
     files |= {f"tls_{role}_cert": certificate for role in roles}
@@ -40,7 +59,7 @@ def stored_in(directory: str) -> Security:
 
 
 def find(address: str) -> Security | None:
-    """Of this user's embedded cluster at an address, with or without its protocol."""
+    """Of this user's cluster on this host at an address, with or without its protocol."""
     wanted = "tls://" + address.rpartition("://")[2]
     paths = glob.glob(os.path.join(glob.escape(_parent()), f"{_PREFIX}*", _ADDRESS))
     found = []

@@ -25,15 +25,19 @@ class Cancellation:
 
     def __init__(self) -> None:
         self._requested = False
+        self._status: int | None = None
         self._listening: list[News] = []
 
-    def request(self) -> None:
-        """Any thread may call this, or a signal handler."""
+    def request(self, status: int | None = None) -> None:
+        """From any thread, or a signal handler. With an exit `status`, progress is saved."""
+        self._status = self._status or status
         self._requested = True
         for news in self._listening.copy():
             news.put(None)
 
     def check(self) -> None:
+        if self._status:
+            raise SystemExit(self._status)
         if self._requested:
             raise JobCancelled("the job was cancelled")
 

@@ -76,7 +76,7 @@ class Driver:
         crew, dispatch = self._crew, self._dispatch
         try:
             with cancellation.heard_in(self._news), crew.lender.listen(self._round.job, self._hear):
-                self._drive(preferred)
+                self._drive(preferred, cancellation)
         except BaseException:
             try:
                 crew.cancel(self._round.job, list(self._posts))
@@ -94,7 +94,7 @@ class Driver:
         elif attempt := self._dispatch.flying.get(number):
             self._round.locate(attempt.task)[0].written(values)
 
-    def _drive(self, preferred: Sequence[str]) -> None:
+    def _drive(self, preferred: Sequence[str], cancellation: Cancellation) -> None:
         polled, unstaffed = time.monotonic(), 0.0
         if self._round.left:
             self._start(preferred)
@@ -104,8 +104,9 @@ class Driver:
             with contextlib.suppress(queue.Empty):
                 news = self._news.get(timeout=_POLL_SECONDS if self._round.left else 0)
                 if news is None:
-                    raise JobCancelled("the job was cancelled")
-                self._record(*news)
+                    cancellation.check()
+                else:
+                    self._record(*news)
             # A worker that finished early may have left with its pieces since.
             due = time.monotonic() - polled >= _POLL_SECONDS
             if due if self._round.left else self._round.keeps and len(self._posts) > 1:

@@ -55,7 +55,7 @@ class Execution:
         cancellation: Cancellation | None = None,
     ) -> None:
         """Jobs with different `turn`s begin on different workers."""
-        self._crew, self._job, self._emit, self._turn = crew, job, emit, turn
+        self._crew, self._job, self._emit, self.turn = crew, job, emit, turn
         self.cancellation = cancellation or Cancellation()
         self._made: list[Claims] = []
         self._tracked: list[Callable[[], PiecesStore]] = []
@@ -285,7 +285,7 @@ class Execution:
     def _ranked(self, by_room: bool) -> list[str]:
         """The workers from the one whose turn it is, or from the one that holds least."""
         members = list(self._crew.present())
-        start = self._turn % max(1, len(members))
+        start = self.turn % max(1, len(members))
         members = members[start:] + members[:start]
         if by_room:
             members.sort(key=self._crew.budget.held_bytes().__getitem__)

@@ -1,4 +1,4 @@
-"""The program that hosts an embedded cluster: a scheduler, and a nanny for each worker.
+"""The program that hosts a cluster's part on one machine: a scheduler, and the workers' nannies.
 
 It is a process of its own because Dask's launchers change the environment of the process that
 calls them, and run its main module again in every worker. It prints the scheduler's address, and
@@ -11,35 +11,37 @@ import importlib.util
 import json
 import os
 import resource
+import secrets
 import select
 import shutil
 import signal
+import socket
 import sys
 import threading
 import traceback
 from typing import Any
 
 import dask
+from dask.system import cpu_count
 from distributed import Nanny, Scheduler, SchedulerPlugin
 from distributed.scheduler import DEFAULT_EXTENSIONS
 
 # The scheduler unpickles each task, and so would import this during the first job.
 import distgemm.runtime.errands  # noqa: F401
 from distgemm.runtime import credentials
+from distgemm.runtime.embedded import LOOPBACK, Layout
 from distgemm.runtime.latency import send_at_once
 from distgemm.signals import STOPPING
 
-_LOOPBACK = "127.0.0.1"
-_ANY_PORT = f"{_LOOPBACK}:0"
+_ANY_PORT = f"{LOOPBACK}:0"
 _WORKER_OPTIONS: dict[str, Any] = {
-    "host": _LOOPBACK,
     "dashboard": False,
     "dashboard_address": _ANY_PORT,
-    "nthreads": 2,  # one task queues its steps while the one before it finishes
     # Dask would count mapped operands against a limit. The planner bounds memory instead.
     "memory_limit": 0,
-    "preload": ["distgemm.runtime.latency"],
+    "preload": ["distgemm.runtime.preload"],
 }
+_THREADS = 2  # one task queues its steps while the one before it finishes
 _RESIDENT_SHARE = 0.8  # of a GPU, beyond which its workers spill to the host
 _ROUTES = "distributed.scheduler.http.routes"
 _ROUTES_THAT_ACT = ("distributed.http.scheduler.api", "distributed.http.proxy")  # without a login
@@ -94,12 +96,16 @@ def _unlink_semaphores() -> None:
                 os.unlink(entry)
 
 
+def _unless_unlinked(failure: Any) -> None:
+    """Python would unlink those semaphores again."""
+    if not isinstance(failure.exc_value, FileNotFoundError):
+        sys.__unraisablehook__(failure)
+
+
 def _worker(
-    scheduler: Scheduler, backend: str, gpus: list[str | None], gpu: str | None, name: str
+    address: str, options: dict[str, Any], backend: str, gpus: list[str | None], gpu: str | None
 ) -> Any:
     """A worker that sees its GPU alone from its first instruction on."""
-    address = scheduler.address
-    options = {**_WORKER_OPTIONS, "name": name, "security": scheduler.security}
     if address.startswith("tls"):
         options["protocol"] = "tls"
     if backend == "cpu":
@@ -125,26 +131,48 @@ def _end(directory: str) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)  # a group that this process leads, or an error
 
 
-async def _serve(
-    backend: str, gpus: list[str | None], reply: int, protocol: str, directory: str
-) -> None:
-    names = [f"{backend}-{number}" for number in range(len(gpus))]
-    scheduler = await Scheduler(
-        host=_LOOPBACK,
-        port=0,
+def _scheduler(layout: Layout, protocol: str, security: Any, names: list[str]) -> Scheduler:
+    extensions = {name: kind for name, kind in DEFAULT_EXTENSIONS.items() if name != "stealing"}
+    return Scheduler(
+        host=layout.host,
+        port=layout.port,
         protocol=protocol,
-        security=credentials.create(directory) if protocol == "tls" else None,
+        security=security,
         dashboard=importlib.util.find_spec("bokeh") is not None,
-        dashboard_address=_ANY_PORT,
-        extensions={k: v for k, v in DEFAULT_EXTENSIONS.items() if k != "stealing"}
-        | {"spans": _NoSpans},
+        dashboard_address=layout.dashboard,
+        extensions=extensions | {"spans": _NoSpans},
         plugins=[_PromptScheduler(), _NamelessSemaphores(set(names))],
     )
-    workers = [_worker(scheduler, backend, gpus, *pair) for pair in zip(gpus, names, strict=True)]
+
+
+async def _serve(
+    backend: str, gpus: list[str | None], reply: int, protocol: str, directory: str, layout: Layout
+) -> None:
+    names, threads = [f"{backend}-{number}" for number in range(len(gpus))], _THREADS
+    if layout.standing:  # the names tell a client when a host is complete
+        host = f"{socket.gethostname()}-{secrets.token_hex(3)}"
+        names = [f"{host}-{number + 1}of{len(gpus)}" for number in range(len(gpus))]
+        # On a cluster that is not its own, an engine gives BLAS a worker's Dask threads.
+        threads = max(threads, cpu_count() // len(gpus)) if gpus and backend == "cpu" else threads
+    security, scheduler, address, dashboard = None, None, layout.scheduler, None
+    if protocol == "tls":
+        security = (credentials.stored_in if address else credentials.create)(directory)
+    if address is None:
+        scheduler = await _scheduler(layout, protocol, security, names)
+        address, security = scheduler.address, scheduler.security
+        dashboard = scheduler.http_server.port
+    options = {**_WORKER_OPTIONS, "host": layout.host, "security": security, "nthreads": threads}
+    workers = [
+        _worker(address, options | {"name": name}, backend, gpus, gpu)
+        for gpu, name in zip(gpus, names, strict=True)
+    ]
     await asyncio.gather(*workers)
-    credentials.publish(directory, scheduler.address)
-    os.write(reply, f"{scheduler.address}\n".encode())
-    await scheduler.finished()
+    if scheduler is None:
+        _unlink_semaphores()
+    credentials.publish(directory, address)
+    os.write(reply, json.dumps([address, dashboard]).encode() + b"\n")
+    await asyncio.gather(*(part.finished() for part in ([scheduler] if scheduler else workers)))
+    os.write(reply, b"closed\n")
 
 
 def main() -> None:
@@ -152,10 +180,11 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     settings = json.loads(sys.argv[1])
-    directory = settings["directory"]
+    directory, settings["layout"] = settings["directory"], Layout(*settings["layout"])
     # A batch system sends these to every process. The client decides, and the workers inherit this.
     for number in (*STOPPING, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    sys.unraisablehook = _unless_unlinked
     watch = (settings.pop("parent"), directory)
     threading.Thread(target=_end_with_parent, args=watch, daemon=True).start()
     try:

@@ -8,8 +8,3 @@ from typing import Any
 
 def send_at_once(stream: Any) -> None:
     stream.interval = 0
-
-
-def dask_setup(worker: Any) -> None:
-    """Dask calls this in each embedded worker, which preloads this module."""
-    send_at_once(worker.batched_stream)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import itertools
 import os
 import threading
 import weakref
@@ -16,7 +17,7 @@ class Lifetime:
         self.ended = False
         self._cleanup = cleanup
         self._owner = os.getpid()
-        self._jobs: set[Job] = set()
+        self._jobs: dict[Job, int] = {}  # each with a place that no other has
         # Reentrant, because a signal handler may end the engine at any moment.
         self._lock, self._ending = threading.RLock(), threading.RLock()
         atexit.register(self.end)
@@ -35,10 +36,13 @@ class Lifetime:
             with self._lock:
                 if self.ended:
                     raise JobCancelled("the engine was closed")
-                self._jobs.add(job)
+                taken = set(self._jobs.copy().values())
+                place = self._jobs[job] = next(n for n in itertools.count() if n not in taken)
+            # Small jobs that run at the same time begin on different workers.
+            job._execution.turn = job._execution.turn or place
             yield
         finally:
-            self._jobs.discard(job)
+            self._jobs.pop(job, None)
 
     def end(self) -> None:
         if self._owner != os.getpid():

@@ -1,0 +1,1 @@
+"""Job files: many jobs on one cluster."""

@@ -1,0 +1,78 @@
+"""A job file checked against the files that it names, with what is left to do."""
+
+import difflib
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from distgemm.batch import job_file, order, receipts
+from distgemm.batch.job_file import Entry, Problems
+from distgemm.dtypes import Spec
+from distgemm.errors import InvalidInput
+from distgemm.formats.table import is_url
+from distgemm.ops.table import OPERATIONS
+from distgemm.request import Request, make_request
+from distgemm.storage.origins import Origin
+
+_MOST_MATRICES, _MOST_SUGGESTIONS = 4, 10_000
+
+
+class Agenda:
+    def __init__(self, path: str, force: bool = False) -> None:
+        """Raises all that is wrong with the file. With `force`, no job counts as finished."""
+        self.file = job_file.read(path)
+        self.writers = order.writers_of(self.file)
+        self.finished: set[Entry] = set()
+        self.results: dict[Entry, Spec] = {}
+        self._matrix = functools.lru_cache(_MOST_MATRICES)(_matrix)
+        problems = Problems(path)
+        for entry, writers in self.writers.items():
+            if all(writer in self.results for writer in writers.values()):  # or it has a problem
+                with problems.of(entry.title):
+                    self._check(entry, writers, force)
+        problems.settle()
+
+    def request(self, entry: Entry, stand_ins: Mapping[str, Spec] | None = None) -> Request:
+        operands, sparse = {**entry.operands, **(stand_ins or {})}, OPERATIONS[entry.op].sparse
+        if sparse and sparse in entry.operands:
+            path, block_size = entry.operands[sparse], entry.options.get("block_size")
+            operands[sparse] = self._matrix(sparse, path, block_size, Origin.of(path))
+        options = {**entry.options, "out": entry.out, "name": entry.name, "progress": False}
+        return make_request(entry.op, (), operands | options)
+
+    def _check(self, entry: Entry, writers: Mapping[str, Entry], force: bool) -> None:
+        if (sparse := OPERATIONS[entry.op].sparse) and sparse in writers:
+            raise InvalidInput(
+                f"{sparse} must be sparse, but {writers[sparse].title} writes a dense array; "
+                "use gemm"
+            )
+        try:
+            request = self.request(entry, {k: self.results[w] for k, w in writers.items()})
+        except InvalidInput as error:
+            raise InvalidInput(f"{error}{self._suggestion(entry, str(error))}") from None
+        self.results[entry] = Spec(request.op.output.shape, request.op.output.dtype)
+        if not force and self.finished.issuperset(writers.values()) and receipts.is_current(entry):
+            self.finished.add(entry)
+        else:
+            request.output()
+
+    def _suggestion(self, entry: Entry, message: str) -> str:
+        for path in entry.paths.values():
+            if f"{path} cannot be read" in message and not (is_url(path) or os.path.exists(path)):
+                directory, name = os.path.split(path)
+                outs = (os.path.split(other.out) for other in self.writers if other is not entry)
+                names = [own for parent, own in outs if parent == directory]
+                if os.path.isdir(directory or ".") and os.access(directory or ".", os.R_OK):
+                    names += os.listdir(directory or ".")
+                folded = {own.casefold(): own for own in names[:_MOST_SUGGESTIONS]}
+                for near in difflib.get_close_matches(name.casefold(), folded, 1, 0.7):
+                    return f" (did you mean {folded[near]}?)"
+        return ""
+
+
+def _matrix(name: str, path: str, block_size: Any, origin: Origin | None) -> Any:
+    """`origin` is for the cache, which must miss once the file has changed."""
+    from distgemm.sparse.operands import as_block_ell  # SciPy is slow to load
+
+    return as_block_ell(name, path, block_size)

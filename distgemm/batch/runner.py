@@ -1,0 +1,207 @@
+"""Running the jobs of a file, each as soon as its inputs are there."""
+
+import contextlib
+import heapq
+import os
+import queue
+import threading
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+
+from distgemm import signals
+from distgemm.batch import receipts
+from distgemm.batch.agenda import Agenda
+from distgemm.batch.display import Display
+from distgemm.batch.job_file import Entry
+from distgemm.batch.summary import Outcome, Summary
+from distgemm.engine import Engine
+from distgemm.errors import (
+    BackendUnavailable,
+    ClusterLost,
+    DistgemmError,
+    InvalidInput,
+    JobCancelled,
+)
+from distgemm.events import Event, JobResumed, TaskDone
+from distgemm.runtime.dispatch import Cancellation
+from distgemm.runtime.job import Job
+from distgemm.storage.operands import as_path
+from distgemm.units import parse_count, shown
+
+MOST_PARALLEL = 256
+_PARALLEL = (4, 64)  # the bounds of the default
+_TASKS_IN_FLIGHT = 2  # on each worker
+_POLL_SECONDS = 0.1
+
+
+def run_jobs(
+    path: "str | os.PathLike[str]",
+    engine: Engine | None = None,
+    *,
+    force: bool = False,
+    parallel: int | None = None,
+    progress: bool = False,
+) -> Summary:
+    """Run a job file, as `distgemm run` does. A job that fails raises nothing: see `Summary.ok`.
+
+    Args:
+        engine: Where to compute. By default one is started as the file says, and closed again.
+        force: Run also the jobs that are finished and unchanged.
+        parallel: The most jobs at a time. By default two for each worker, from 4 to 64.
+        progress: Log the jobs on standard error.
+    """
+    if not isinstance(engine, Engine | None):
+        raise InvalidInput(f"engine is {shown(engine)}; give an Engine or None")
+    runner = Runner(Agenda(as_path("path", path), force), parallel, progress)
+    if runner.is_needed:
+        with contextlib.ExitStack() as own, signals.exiting_on():
+            runner.run(engine or own.enter_context(Engine(**runner.agenda.file.engine)))
+    return runner.summary
+
+
+class Runner:
+    def __init__(self, agenda: Agenda, parallel: int | None, progress: bool) -> None:
+        self.agenda, entries = agenda, agenda.file.entries
+        self._parallel = parallel and parse_count("parallel", parallel, most=MOST_PARALLEL)
+        self._outcomes = {entry: Outcome(entry.name, entry.op, entry.out) for entry in entries}
+        for entry in agenda.finished:
+            self._outcomes[entry].state = "skipped"
+        self.summary = Summary(agenda.file.path, list(self._outcomes.values()))
+        self._awaited = {
+            entry: set(agenda.writers[entry].values()) - agenda.finished
+            for entry in entries
+            if entry not in agenda.finished
+        }
+        self._readers: defaultdict[Entry, list[Entry]] = defaultdict(list)
+        for entry, writers in self._awaited.items():
+            for writer in writers:
+                self._readers[writer].append(entry)
+        self._ready = [entry.number for entry, writers in self._awaited.items() if not writers]
+        self._display = Display(len(self._awaited), progress)
+        self._threads: dict[Entry, threading.Thread] = {}
+        self._ended: queue.SimpleQueue[Entry] = queue.SimpleQueue()
+        self._cancellation = Cancellation()  # of all jobs
+        self._floor = threading.Lock()
+        self._lost = False  # whether the cluster has gone
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._awaited)
+
+    def run(self, engine: Engine) -> None:
+        """However it ends, no job is still writing, and `summary` is up to date."""
+        self._engine, self._start = engine, time.perf_counter()
+        workers = len(engine._crew.members())
+        most = self._parallel or min(max(2 * workers, _PARALLEL[0]), _PARALLEL[1])
+        with self._display:
+            try:
+                while self._threads or (self._ready and not self._lost):
+                    while self._ready and len(self._threads) < most and not self._lost:
+                        self._begin(self.agenda.file.entries[heapq.heappop(self._ready) - 1])
+                    with contextlib.suppress(queue.Empty):  # a signal may wake another thread
+                        self._conclude(self._ended.get(timeout=_POLL_SECONDS))
+            except BaseException as error:
+                self._cancellation.request(
+                    signals.STOPPED if isinstance(error, SystemExit) else None
+                )
+                for thread in filter(threading.Thread.is_alive, self._threads.values()):
+                    thread.join()
+                raise
+            finally:
+                self.summary.seconds = self._now()
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._start
+
+    def _begin(self, entry: Entry) -> None:
+        thread = threading.Thread(target=self._attend, args=(entry,), name="distgemm-job")
+        self._threads[entry] = thread
+        thread.start()
+
+    def _conclude(self, entry: Entry) -> None:
+        outcome = self._outcomes[entry]
+        del self._threads[entry]
+        self._display.ended(outcome)
+        if outcome.state == "done":
+            for reader in self._readers[entry]:
+                self._awaited[reader].remove(entry)
+                if not self._awaited[reader]:
+                    heapq.heappush(self._ready, reader.number)
+        readers = list(self._readers[entry]) if outcome.state == "failed" else []
+        for reader in readers:  # which grows
+            if (blocked := self._outcomes[reader]).state == "pending":
+                blocked.state, blocked.error = "blocked", f"it needs {entry.name}, which failed"
+                self._display.ended(blocked)
+                readers += self._readers[reader]
+
+    def _attend(self, entry: Entry) -> None:
+        """On the job's own thread."""
+        outcome, check = self._outcomes[entry], self._cancellation.check
+        try:
+            described = receipts.describe(entry, check)
+            self._compute(entry, outcome)
+            outcome.state = "done"
+            receipts.issue(entry, described, check)
+        except (JobCancelled, SystemExit) as error:
+            if outcome.state != "done":
+                outcome.state = "stopped"
+                self._lost |= isinstance(error, JobCancelled) and self._engine._closed
+        except Exception as error:
+            if outcome.state == "done":
+                warnings.warn(f"a rerun will repeat {entry.title}: {error}", stacklevel=1)
+                return
+            known = isinstance(error, DistgemmError | OSError)
+            outcome.state, outcome.error = "failed", str(error) if known else repr(error)
+            self._lost |= isinstance(error, ClusterLost | BackendUnavailable)
+        finally:
+            outcome.ended = self._now()
+            self._ended.put(entry)
+
+    def _compute(self, entry: Entry, outcome: Outcome) -> None:
+        engine, floor = self._engine, _Floor(self._floor)
+        hearers = [floor.hear, *self._display.listeners()]
+        job = engine._job(self.agenda.request(entry), hearers=hearers)
+        job._execution.cancellation = self._cancellation
+        with floor.held_by(job, self._cancellation):
+            outcome.started = self._now()
+            self._display.began(job)
+            engine._see_through(job)
+        job.result()
+        outcome.report = job.report
+
+
+class _Floor:
+    """Jobs with more tasks than can be in flight take turns, and overlap only at their ends.
+
+    Side by side, each would keep driving the other's cached panels off the devices.
+    """
+
+    def __init__(self, lock: threading.Lock) -> None:
+        self._lock, self._held = lock, False
+        self._left = self._tail = 0
+
+    @contextlib.contextmanager
+    def held_by(self, job: Job, cancellation: Cancellation) -> Iterator[None]:
+        assert job.plan is not None
+        self._left, self._tail = job.plan.tasks, _TASKS_IN_FLIGHT * job.plan.hardware.workers
+        while self._left > self._tail and not self._held:
+            cancellation.check()
+            self._held = self._lock.acquire(timeout=_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            self._yield()
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, JobResumed):
+            self._left = event.tasks - event.tasks_done
+        self._left -= isinstance(event, TaskDone)
+        if self._left <= self._tail:
+            self._yield()
+
+    def _yield(self) -> None:
+        if self._held:
+            self._held = False
+            self._lock.release()

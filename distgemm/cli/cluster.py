@@ -1,0 +1,141 @@
+"""`distgemm cluster`."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from distgemm import signals
+from distgemm.cli import options
+from distgemm.cli.printing import tell
+from distgemm.errors import JobFailed
+from distgemm.units import format_count
+
+_FILE = "scheduler.json"
+_file = click.argument("file", default=_FILE)
+_wait_seconds = click.option(
+    "--wait-seconds",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=120,
+    show_default=True,
+    metavar="S",
+    help="How long the start may take.",
+)
+
+
+def _hosting(least_workers: int, host_default: str) -> options.Decorator:
+    return options.together(
+        [
+            options.backend,
+            click.option(
+                "--workers",
+                type=click.IntRange(min=least_workers),
+                metavar="N",
+                help="How many to start on this host. By default one for each GPU.",
+            ),
+            click.option(
+                "--host",
+                metavar="ADDRESS|auto",
+                help=f"Where to listen. By default {host_default}.",
+            ),
+            click.option("--interface", metavar="NAME", help="Listen on this one, such as ib0."),
+            _wait_seconds,
+        ]
+    )
+
+
+@click.group(invoke_without_command=True, subcommand_metavar="[COMMAND [ARGS]...]")
+@click.option(
+    "--scheduler-file",
+    default=_FILE,
+    show_default=True,
+    metavar="FILE",
+    help="What other commands give as --scheduler.",
+)
+@_hosting(0, "on loopback, where no other host can join")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="By default any free one."
+)
+@click.option(
+    "--dashboard-address",
+    default="0",
+    metavar="[HOST:]PORT",
+    help="By default any free port on loopback.",
+)
+@click.option(
+    "--protocol",
+    type=click.Choice(["tls", "tcp", "ucx"], case_sensitive=False),
+    default="tls",
+    show_default=True,
+    help="The others let whoever reaches a port run code as you.",
+)
+def cluster(scheduler_file: str, port: int, protocol: str, **flags: Any) -> None:
+    """Run a scheduler and this host's workers, for other commands to share.
+
+    It runs until it is interrupted or stopped.
+    """
+    if options.defers_to_subcommand():
+        return
+    from distgemm.runtime import standing
+    from distgemm.runtime.embedded import LOOPBACK
+
+    host = standing.own_address(flags["host"], flags["interface"]) or LOOPBACK
+    workers = standing.Workers(flags["backend"], flags["workers"], flags["wait_seconds"])
+    arguments = (scheduler_file, workers, host, port, protocol, flags["dashboard_address"])
+    with _serving(), standing.started(*arguments) as (part, dashboard):
+        tell(f"{part.cluster.address} is ready, with {part.workers} on this host")
+        tell(f"scheduler file: {scheduler_file}")
+        tell(f"dashboard: {dashboard}")
+        if not part.cluster.wait():
+            raise JobFailed("the scheduler has died")
+
+
+@cluster.command()
+@_file
+@_hosting(1, "where the scheduler is reached from")
+def join(file: str, host: str | None, interface: str | None, **flags: Any) -> None:
+    """Add this host's workers to the cluster of a scheduler file, until that ends."""
+    from distgemm.runtime import standing
+
+    workers = standing.Workers(flags["backend"], flags["workers"], flags["wait_seconds"])
+    with _serving(), standing.joined(file, workers, standing.own_address(host, interface)) as part:
+        tell(f"{part.cluster.address} has been joined by {part.workers}")
+        if not part.cluster.wait():
+            raise JobFailed("this host's workers have died")
+
+
+@cluster.command()
+@_file
+@click.option(
+    "--hosts", type=click.IntRange(min=0), default=0, metavar="N", help="With all their workers."
+)
+@click.option("--workers", type=click.IntRange(min=0), default=0, metavar="N", help="In all.")
+@_wait_seconds
+def wait(file: str, hosts: int, workers: int, wait_seconds: float) -> None:
+    """Wait until the cluster answers and has enough hosts and workers, and print how many."""
+    from distgemm.runtime import standing
+
+    counts = standing.wait_for(file, hosts, workers, wait_seconds)
+    click.echo(", ".join(map(format_count, counts, ("host", "worker"))))
+
+
+@cluster.command()
+@_file
+def stop(file: str) -> None:
+    """End the cluster on all its hosts."""
+    from distgemm.runtime import standing
+
+    standing.stop(file)
+
+
+@contextlib.contextmanager
+def _serving() -> Iterator[None]:
+    """SIGTERM is how a service is ended. SIGUSR1 is a warning for the jobs, which need it still."""
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code != signals.STOPPED:
+            raise

@@ -1,0 +1,105 @@
+"""`distgemm run`."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from distgemm.cli import options
+from distgemm.cli.printing import check_report_path, tell, write_report
+from distgemm.errors import InvalidInput, JobFailed
+from distgemm.units import format_count, format_table
+
+if TYPE_CHECKING:
+    from distgemm.batch.agenda import Agenda
+
+
+@click.command()
+@click.argument("file", metavar="JOBS.yaml")
+@options.engine
+@click.option(
+    "--parallel",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The most jobs at a time. By default two for each worker, from 4 to 64.",
+)
+@click.option("--force", is_flag=True, help="Run also the jobs that are finished and unchanged.")
+@click.option(
+    "--report", metavar="FILE", help="Where to write the JSON report. By default JOBS.report.json."
+)
+@click.option("--dry-run", is_flag=True, help="Check the file, and list what would run.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only the summary, errors and warnings.")
+def run(
+    file: str,
+    scheduler: str | None,
+    parallel: int | None,
+    force: bool,
+    report: str | None,
+    dry_run: bool,
+    quiet: bool,
+    **flags: Any,
+) -> None:
+    """Run the jobs of a YAML or JSON file on one cluster.
+
+    Jobs that are finished and unchanged are skipped, and those that were stopped go on.
+    """
+    from distgemm.batch.agenda import Agenda
+    from distgemm.batch.runner import Runner
+    from distgemm.engine import Engine
+
+    agenda = Agenda(file, force)
+    report = _report_path(agenda, report)
+    if dry_run:
+        click.echo(_listing(agenda))
+        return
+    runner, settings = (
+        Runner(agenda, parallel, not quiet),
+        {**agenda.file.engine, **options.given(flags)},
+    )
+    if agenda.finished and not quiet:
+        tell(f"{format_count(len(agenda.finished), 'job')} finished and unchanged")
+    engine = Engine(scheduler, **settings) if runner.is_needed else None
+    try:
+        if engine is not None:
+            with engine:
+                runner.run(engine)
+    finally:
+        try:
+            if report is not None:
+                write_report(report, runner.summary.to_json())
+        finally:
+            click.echo(runner.summary)
+    if failed := [job for job in runner.summary.jobs if job.state not in ("done", "skipped")]:
+        first = next((job for job in failed if job.state == "failed"), failed[0])
+        count = format_count(len(failed), "job")
+        raise JobFailed(f"{count} did not finish; {first.name}: {first.error or first.state}")
+
+
+def _report_path(agenda: "Agenda", given: str | None) -> str | None:
+    file = agenda.file
+    others = [file.path, *(path for x in file.entries for path in (x.out, *x.paths.values()))]
+    if given is not None:
+        check_report_path(given, others)
+        return given
+    if not file.is_stored:
+        return None
+    try:
+        check_report_path(path := f"{os.path.splitext(file.path)[0]}.report.json", others)
+    except InvalidInput as error:
+        tell(f"distgemm: warning: there will be no report: {error}")
+        return None
+    return path
+
+
+def _listing(agenda: "Agenda") -> str:
+    rows = [
+        (
+            entry.name,
+            entry.op,
+            str(agenda.results[entry]),
+            "skip" if entry in agenda.finished else "run",
+            ", ".join(dict.fromkeys(writer.name for writer in writers.values())),
+        )
+        for entry, writers in agenda.writers.items()
+    ]
+    return format_table(("Job", "Operation", "Result", "Action", "After"), rows)

@@ -1,0 +1,88 @@
+"""A real Slurm of two nodes, with all its files in one directory.
+
+It trusts whoever connects, so it has a network of its own, in which there is only loopback.
+"""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import wait_until
+
+NODES = ("n1", "n2")
+_PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])
+
+
+class Slurm:
+    def __init__(self, directory):
+        daemons = [shutil.which(name, path=_PATH) for name in ("slurmctld", "slurmd")]
+        tools = [*daemons, *map(shutil.which, ("sbatch", "ip", "unshare", "nsenter"))]
+        if not all(tools) or os.geteuid() or subprocess.run(["unshare", "--net", "true"]).returncode:
+            assert not os.environ.get("CI"), "CI must have Slurm"
+            pytest.skip("needs root, iproute2, and Debian's slurmctld, slurmd and slurm-client")
+        settings = {
+            "ClusterName": "test",
+            "SlurmctldHost": "localhost",
+            "SlurmUser": "root",
+            "AuthType": "auth/none",
+            "CredType": "cred/none",
+            "ProctrackType": "proctrack/linuxproc",
+            "TaskPlugin": "task/none",
+            "MpiDefault": "none",
+            "SelectType": "select/cons_tres",
+            "SelectTypeParameters": "CR_Core",
+            "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
+            "SlurmdParameters": "config_overrides",
+            "AuthInfo": "cred_expire=5",  # for which a requeued job is held back
+            "StateSaveLocation": directory / "state",
+            "SlurmdSpoolDir": directory / "spool-%n",
+            "SlurmctldPidFile": directory / "control.pid",
+            "SlurmdPidFile": directory / "%n.pid",
+            "SlurmctldLogFile": directory / "control.log",
+            "SlurmdLogFile": directory / "%n.log",
+        }
+        lines = [f"{key}={value}" for key, value in settings.items()]
+        for port, node in enumerate(NODES, 7001):
+            place = f"NodeHostname=localhost NodeAddr=127.0.0.1 Port={port}"
+            lines.append(f"NodeName={node} {place} CPUs=2 RealMemory=8000")
+        lines.append("PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP")
+        (directory / "slurm.conf").write_text("\n".join(lines) + "\n")
+        self.environment = {**os.environ, "SLURM_CONF": str(directory / "slurm.conf")}
+        # Slurm resolves no name on a host whose only address is 127.0.0.1.
+        script = "hostname localhost; ip link set lo up; ip address add 127.0.0.2 dev lo; echo; cat"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        holder = subprocess.Popen(["unshare", "--net", "--uts", "sh", "-c", script], **pipes)
+        holder.stdout.readline()
+        self._inside, self._processes = ["nsenter", f"-t{holder.pid}", "--net", "--uts"], [holder]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        for command in ([daemons[0]], *([daemons[1], "-N", node] for node in NODES)):
+            self._processes.append(self.start(*command, "-D", **quiet))
+
+    def start(self, *command, variables=None, **popen):
+        environment = self.environment | {k: str(v) for k, v in (variables or {}).items()}
+        return subprocess.Popen([*self._inside, *map(str, command)], env=environment, **popen)
+
+    def await_idle(self):
+        wait_until(lambda: self("sinfo", "-hNo%T").split() == ["idle"] * len(NODES))
+
+    def __call__(self, *command, cwd=None, **variables):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = self.start(*command, variables=variables, cwd=cwd, **pipes)
+        out, err = process.communicate()
+        assert process.returncode == 0, err
+        return out
+
+    def job(self, number):
+        words = self("scontrol", "show", "job", "--oneliner", number).split()
+        return dict(word.split("=", 1) for word in words if "=" in word)
+
+    def close(self):
+        try:
+            self("scancel", "--me")
+            wait_until(lambda: not self("squeue", "-h"), 40)
+        finally:
+            for process in self._processes:
+                process.kill()
+                process.communicate()
