@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import click
 
 from distgemm import signals
-from distgemm.cli import bench, cluster, convolutions, demo, plan, products, run, sparse
+from distgemm.cli import bench, cluster, convolutions, demo, doctor, plan, products, run, sparse
 from distgemm.cli.printing import tell
 from distgemm.errors import DistgemmError, JobFailed
 from distgemm.version import VERSION
@@ -23,7 +23,15 @@ def program() -> None:
 
 
 _OPERATIONS = (*products.COMMANDS, *convolutions.COMMANDS, sparse.spmm)
-for command in (*_OPERATIONS, run.run, cluster.cluster, plan.plan, bench.bench, demo.demo):
+for command in (
+    *_OPERATIONS,
+    run.run,
+    cluster.cluster,
+    plan.plan,
+    bench.bench,
+    doctor.doctor,
+    demo.demo,
+):
     program.add_command(command)
 
 

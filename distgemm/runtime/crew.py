@@ -196,6 +196,11 @@ class Crew:
             for key in keys
         }
 
+    def left_out(self) -> dict[str, str]:
+        """Why each worker that cannot be used cannot."""
+        reasons = {worker: self._unfit(found) for worker, found in self._surveys.copy().items()}
+        return {worker: reason for worker, reason in reasons.items() if reason}
+
     def why_gone(self, worker: str) -> str:
         found = self._surveys.get(worker)
         return str(found) if isinstance(found, TimeoutError | WorkerBroken) else "it has left"

@@ -13,6 +13,7 @@ from distgemm.events import Usage
 from distgemm.runtime.crew import Crew
 from distgemm.runtime.errands import run_task
 
+_FETCH_SECONDS = 0.3
 _REPORT_SECONDS = 5.0
 _MOST_BEHIND = 32  # Dask's tasks, beyond which no further one gets a head start
 
@@ -120,7 +121,7 @@ class Dispatch:
     @staticmethod
     def _drop(attempt: Attempt) -> None:
         # Dask fetches results in shared requests. Cancelling one would fail all later ones.
-        if attempt.fetched is not None:
-            attempt.fetched.release()
+        if attempt.fetched is not None:  # and it logs an error if one is released meanwhile
+            asyncio.get_running_loop().call_later(_FETCH_SECONDS, attempt.fetched.release)
         elif attempt.waiter is not None:
             attempt.waiter.cancel()

@@ -57,6 +57,7 @@ class Execution:
         """Jobs with different `turn`s begin on different workers."""
         self._crew, self._job, self._emit, self.turn = crew, job, emit, turn
         self.cancellation = cancellation or Cancellation()
+        self.first: str | None = None  # a worker to begin on, whatever the turn
         self._made: list[Claims] = []
         self._tracked: list[Callable[[], PiecesStore]] = []
         self._tickets = (f"{job}{number:06x}" for number in itertools.count())
@@ -285,7 +286,8 @@ class Execution:
     def _ranked(self, by_room: bool) -> list[str]:
         """The workers from the one whose turn it is, or from the one that holds least."""
         members = list(self._crew.present())
-        start = self.turn % max(1, len(members))
+        turn = members.index(self.first) if self.first in members else self.turn
+        start = turn % max(1, len(members))
         members = members[start:] + members[:start]
         if by_room:
             members.sort(key=self._crew.budget.held_bytes().__getitem__)

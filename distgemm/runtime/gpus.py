@@ -1,8 +1,10 @@
 """Which GPUs a process may use, found without creating a CUDA context."""
 
+import contextlib
 import glob
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from distgemm.backends.table import INSTALL_HINT
 
@@ -53,18 +55,24 @@ def inspect(environment: Mapping[str, str], needs: Sequence[str] = ()) -> tuple[
     return True, None if uuids else "the NVIDIA driver does not answer; check it with nvidia-smi"
 
 
-def _installed() -> list[str]:
-    """The UUID of each GPU. Empty if NVML or the driver is missing."""
-    try:
-        import pynvml
-    except ImportError:
-        return []
+@contextlib.contextmanager
+def nvml() -> Iterator[Any]:
+    """NVIDIA's management library. Raises ImportError, or OSError for whatever it raises."""
+    import pynvml
+
     try:
         pynvml.nvmlInit()
         try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+            yield pynvml
         finally:
             pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return []
+    except pynvml.NVMLError as error:
+        raise OSError(str(error)) from None
+
+
+def _installed() -> list[str]:
+    """The UUID of each GPU. Empty if NVML or the driver is missing."""
+    with contextlib.suppress(ImportError, OSError), nvml() as library:
+        handles = map(library.nvmlDeviceGetHandleByIndex, range(library.nvmlDeviceGetCount()))
+        return [library.nvmlDeviceGetUUID(handle) for handle in handles]
+    return []

@@ -19,7 +19,11 @@ class Slurm:
     def __init__(self, directory):
         daemons = [shutil.which(name, path=_PATH) for name in ("slurmctld", "slurmd")]
         tools = [*daemons, *map(shutil.which, ("sbatch", "ip", "unshare", "nsenter"))]
-        if not all(tools) or os.geteuid() or subprocess.run(["unshare", "--net", "true"]).returncode:
+        if (
+            not all(tools)
+            or os.geteuid()
+            or subprocess.run(["unshare", "--net", "true"]).returncode
+        ):
             assert not os.environ.get("CI"), "CI must have Slurm"
             pytest.skip("needs root, iproute2, and Debian's slurmctld, slurmd and slurm-client")
         settings = {

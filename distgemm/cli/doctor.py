@@ -1,0 +1,76 @@
+"""`distgemm doctor`."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from distgemm.cli import options
+from distgemm.units import format_bytes, format_count, format_table, printable
+
+if TYPE_CHECKING:
+    from distgemm.doctor.examination import Examination
+
+_MOST_PLACES = 8
+
+
+@click.command()
+@click.option("--scheduler", metavar="ADDRESS|FILE", help="Check every worker of this cluster.")
+@options.backend
+@click.option(
+    "--workers", type=click.IntRange(min=1), metavar="N", help="How many to start on this machine."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print all facts and findings as JSON.")
+def doctor(scheduler: str | None, backend: str, workers: int | None, as_json: bool) -> int:
+    """Check this machine or a cluster, and say how to mend each problem.
+
+    The exit status is 1 if there is a problem, and 0 if there are at most warnings.
+    """
+    if scheduler is not None and workers is not None:
+        raise click.UsageError("With --scheduler every worker is checked; leave --workers out.")
+    from distgemm.doctor.examination import examine
+
+    found = examine(scheduler, backend, workers)
+    click.echo(json.dumps(found.to_dict(), indent=2) if as_json else "\n\n".join(_parts(found)))
+    return int(found.problems > 0)
+
+
+def _parts(found: "Examination") -> Iterator[str]:
+    hosts = [_host(own) for own in found.workers.values() if own] or [_host(found.client)]
+    header = ("Host", "Software", "GPU software", "/dev/shm free", "Lock limit")
+    yield format_table(header, list(dict.fromkeys(hosts)))
+    if found.workers:
+        rows = [(worker, *_worker(own)) for worker, own in found.workers.items()]
+        yield format_table(("Worker", "Host", "Device", "Identity", "Memory", "Product"), rows)
+    for finding in found.findings:
+        more = len(finding.where) - _MOST_PLACES
+        where = ", ".join(finding.where[:_MOST_PLACES]) + f" and {more} more" * (more > 0)
+        lines = [
+            *f"{finding.level}: {where}: {finding.what}".split("\n"),
+            f"remedy: {finding.remedy}",
+        ]
+        yield "\n  ".join(map(printable, lines))
+    counts = (found.problems, len(found.findings) - found.problems)
+    verdict = ", ".join(map(format_count, counts, ("problem", "warning")))
+    yield f"{verdict}. Jobs run on CPUs." if found.backend == "cpu" else f"{verdict}."
+
+
+def _host(facts: dict[str, Any]) -> tuple[str, ...]:
+    software, for_gpus = (
+        ", ".join(f"{name} {version}" for name, version in facts[key].items() if name != "dask")
+        for key in ("versions", "gpu_software")
+    )
+    free, locked = facts["dev_shm_free_bytes"], facts["limits"]["locked_bytes"]
+    sizes = ("none" if size is None else format_bytes(size) for size in (free, locked))
+    return (facts["host"], software, for_gpus or "none", *sizes)
+
+
+def _worker(facts: dict[str, Any]) -> tuple[str, ...]:
+    if "device" not in facts:
+        return (facts.get("host", ""), "", "", "", "not tried")
+    device = facts["device"]
+    memory = f"{format_bytes(device['free_bytes'])} free of {format_bytes(device['total_bytes'])}"
+    identity = "" if device["identity"] == facts["host"] else device["identity"]
+    verdict = "correct" if facts["correct"] else "FAILED"
+    return (facts["host"], device["name"], identity, memory, verdict)

@@ -1,0 +1,1 @@
+"""Checks of a machine or a cluster, each problem with its remedy."""

@@ -1,0 +1,102 @@
+"""What one process can tell of its software, its host and its limits."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import os
+import platform
+import resource
+import shutil
+import socket
+from typing import Any, TypeAlias
+
+from distgemm.backends.table import open_backend
+from distgemm.runtime import gpus
+from distgemm.storage.segments import Segment
+from distgemm.units import MiB
+from distgemm.version import VERSION
+
+# Plain values, so that they can be read whichever version of distgemm has sent them.
+Facts: TypeAlias = dict[str, Any]
+
+_LIMITS = {
+    "locked_bytes": resource.RLIMIT_MEMLOCK,
+    "address_bytes": resource.RLIMIT_AS,
+    "file_bytes": resource.RLIMIT_FSIZE,
+    "open_files": resource.RLIMIT_NOFILE,
+}
+_TRIAL_BYTES = 64 * MiB
+
+
+def versions() -> dict[str, str]:
+    found = {name: importlib.metadata.version(name) for name in ("dask", "distributed", "numpy")}
+    return {"distgemm": VERSION, "python": platform.python_version(), **found}
+
+
+def collect() -> Facts:
+    """It makes no CUDA context."""
+    has_gpu, gpu_problem = gpus.inspect(os.environ)
+    limits = {name: resource.getrlimit(kind)[0] for name, kind in _LIMITS.items()}
+    writable = os.access("/dev/shm", os.W_OK)
+    return {
+        "host": socket.gethostname(),
+        "versions": versions(),
+        "limits": {k: None if v == resource.RLIM_INFINITY else v for k, v in limits.items()},
+        "dev_shm_free_bytes": shutil.disk_usage("/dev/shm").free if writable else None,
+        "gpu_problem": gpu_problem if has_gpu else None,
+        "gpu_software": _driver() | _libraries() if has_gpu else {},
+        "gpu_memory_errors": _memory_errors() if has_gpu else {},
+    }
+
+
+async def on_worker() -> Facts:
+    return await asyncio.to_thread(collect)
+
+
+async def try_staging(backend: str) -> bool:
+    """Makes shared memory as a job does. Returns whether the device could lock its pages."""
+
+    def trial() -> bool:
+        unlock = open_backend(backend).lock(Segment.create(_TRIAL_BYTES).as_bytes())
+        if unlock is not None:
+            unlock()
+        return unlock is not None
+
+    return await asyncio.to_thread(trial)
+
+
+def _driver() -> dict[str, str]:
+    with contextlib.suppress(Exception), gpus.nvml() as nvml:
+        newest = _dotted(nvml.nvmlSystemGetCudaDriverVersion())
+        return {"driver": nvml.nvmlSystemGetDriverVersion(), "driver's CUDA": newest}
+    return {}
+
+
+def _libraries() -> dict[str, str]:
+    found = {}
+    with contextlib.suppress(Exception):
+        import cupy
+
+        found["CuPy"] = cupy.__version__
+        found["CUDA"] = _dotted(cupy.cuda.runtime.runtimeGetVersion())
+    with contextlib.suppress(Exception):
+        from nvmath.bindings import cublas
+
+        found["cuBLAS"] = ".".join(str(cublas.get_property(part)) for part in range(3))
+    return found
+
+
+def _memory_errors() -> dict[str, int]:
+    """By GPU, those that could not be corrected since the driver was loaded."""
+    found = {}
+    with contextlib.suppress(Exception), gpus.nvml() as nvml:
+        kind = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
+        for handle in map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())):
+            with contextlib.suppress(nvml.NVMLError):  # it may have no ECC
+                count = nvml.nvmlDeviceGetTotalEccErrors(handle, *kind)
+                found[nvml.nvmlDeviceGetUUID(handle)] = count
+    return found
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"

@@ -1,0 +1,34 @@
+"""Small products on one worker, which must come out exactly."""
+
+import numpy as np
+
+from distgemm.engine import Engine
+from distgemm.errors import DistgemmError
+from distgemm.events import Event, TaskDone, TaskLost
+from distgemm.request import make_request
+
+_EDGE = 192  # sums of so many products from -4 to 4 are exact in every type
+_TYPES = {"float32": "matmul", "float16": "matmul", "int8": "matmul_integer"}
+
+
+def fault_of(engine: Engine, worker: str) -> str | None:
+    a, b = np.random.default_rng(0).integers(-2, 3, (2, _EDGE, _EDGE))
+    exact = a @ b
+    for dtype, op in _TYPES.items():
+        request = make_request(op, (a.astype(dtype), b.astype(dtype)), {"progress": False})
+        events: list[Event] = []
+        try:
+            job = engine._job(request, hearers=[events.append])
+            job._execution.first = worker
+            engine._see_through(job)
+            wrong = np.count_nonzero(job.result() != exact)
+        except DistgemmError as error:
+            return f"a {dtype} product failed: {error}"
+        for event in events:
+            if isinstance(event, TaskLost):
+                return f"a {dtype} product failed: {event.cause}"
+        if {event.worker for event in events if isinstance(event, TaskDone)} != {worker}:
+            return f"it did not take a {dtype} product"
+        if wrong:
+            return f"a {dtype} product came out wrong"
+    return None
