@@ -21,6 +21,7 @@ from pathlib import Path
 import click
 import numpy as np
 import psutil
+import zarr
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -114,15 +115,15 @@ class Trial:
         return work.run(self.engine, **self.options)
 
     def stop_and_resume(self) -> object:
-        moment = self._moment()
         try:
-            self.work.disturbed(self.engine, stop, moment, **self.options)
+            self.work.disturbed(self.engine, stop, self._moment(), **self.options)
         except SystemExit:
             assert not os.path.exists(str(self.options["out"]))
         result = self.work.run(self.engine, **self.options)
-        # A tile of a Zarr array counts only with those that share its chunks.
-        early = str(self.options["out"]).endswith(".zarr") and moment < TASKS // 2
-        assert self.engine.last_report.tiles_resumed or early, moment
+        report = self.engine.last_report
+        # Tiles that are smaller than a Zarr chunk count only once they have filled it.
+        small = result.endswith(".zarr") and zarr.open(result, mode="r").nchunks < report.tasks
+        assert report.tiles_resumed or small
         return result
 
     def kill_client(self) -> object:
