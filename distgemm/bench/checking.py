@@ -12,6 +12,7 @@ from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Box, Shape, index, shape_of, split
 
 BOUNDS = {dtypes.BFLOAT16: 8e-3, dtypes.FLOAT16: 1e-3, dtypes.FLOAT32: 1e-5}
+BOUNDS |= {dtypes.COMPLEX64: 1e-5, dtypes.FLOAT64: 1e-12, dtypes.COMPLEX128: 1e-12}
 _CHUNK_ELEMENTS = 1 << 20
 
 
@@ -29,6 +30,8 @@ def random_array(shape: Shape, dtype: DType, seed: int) -> HostArray:
     def fill(number: int, box: Box) -> None:
         generator = np.random.default_rng([seed, number])
         array[index(box)] = generator.standard_normal(shape_of(box), np.float32)
+        if dtypes.is_complex(dtype):
+            array[index(box)].imag = generator.standard_normal(shape_of(box), np.float32)
 
     in_chunks(shape, fill)
     return array
@@ -68,10 +71,10 @@ def relative_error(found: HostArray, expected: HostArray) -> float:
 
 def apply(matrices: HostArray, vectors: HostArray) -> HostArray:
     spread = np.broadcast_to(vectors, (*matrices.shape[:-2], matrices.shape[-1]))
-    product = np.empty(matrices.shape[:-1])
+    product = np.empty(matrices.shape[:-1], dtypes.promote(matrices.dtype, dtypes.FLOAT64))
 
     def multiply(_: int, box: Box) -> None:
-        part = matrices[index(box)].astype(np.float64)
+        part = matrices[index(box)].astype(product.dtype)
         product[index(box[:-1])] = np.einsum("...ij,...j->...i", part, spread[index(box[:-2])])
 
     in_chunks(matrices.shape, multiply)

@@ -130,7 +130,7 @@ class Recorder:
     ) -> None:
         wanted = target if self.with_targets else None
         self.results.comparisons.append(
-            Comparison(self.work, ours.contender, peer, seconds / ours.seconds, wanted)
+            Comparison(ours.work, ours.contender, peer, seconds / ours.seconds, wanted)
         )
 
 

@@ -8,9 +8,10 @@ from importlib.metadata import version
 import numpy as np
 from dask.system import cpu_count
 
-from distgemm.bench import conv_cpu, gemm_host, safeguards, scale_host, spmm_host
+from distgemm.bench import conv_cpu, gemm_host, listed, safeguards, scale_host, spmm_host, startup
 from distgemm.bench.recorder import Bench
 from distgemm.bench.results import Results
+from distgemm.bench.shape_lists import Case
 from distgemm.engine import Engine
 from distgemm.version import VERSION
 
@@ -23,6 +24,7 @@ class Settings:
     works: tuple[str, ...]
     quick: bool
     directory: str | None
+    cases: tuple[Case, ...] = ()  # from a list, in the place of `works`
 
 
 def run(settings: Settings, announce: Callable[[str], None]) -> Results:
@@ -33,6 +35,14 @@ def run(settings: Settings, announce: Callable[[str], None]) -> Results:
         "cores": cpu_count(),
     }
     with Engine(backend=settings.backend, workers=settings.workers) as engine:
+        if settings.cases:
+            members = engine._crew.members().values()
+            devices = ", ".join(dict.fromkeys(profile.device.name for profile in members))
+            bench.results.machine |= {f"{engine.backend}_workers": len(members), "device": devices}
+            listed.run(engine, bench, settings.cases)
+            return bench.results
+        if "jobs" in settings.works:
+            startup.run(engine, bench, settings.directory)
         if "gemm" in settings.works:
             gemm_host.tiny_job(engine, bench)
         _rows(engine, bench, settings)

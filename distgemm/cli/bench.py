@@ -5,13 +5,14 @@ import json
 import click
 
 from distgemm.cli import options
+from distgemm.cli.cublas_function import cublas_function
 from distgemm.cli.printing import check_report_path, tell, write_report
 from distgemm.errors import JobFailed
 
-WORKS = ("gemm", "conv", "spmm", "scale", "safeguards")
+WORKS = ("gemm", "conv", "spmm", "scale", "safeguards", "jobs")
 
 
-@click.command()
+@click.group(invoke_without_command=True, subcommand_metavar="[cublas-function ...]")
 @options.backend
 @options.workers
 @click.option(
@@ -28,6 +29,12 @@ WORKS = ("gemm", "conv", "spmm", "scale", "safeguards")
     multiple=True,
     help="Measure only this kind of work. May be repeated.",
 )
+@click.option(
+    "--shapes",
+    metavar="FILE",
+    help="Measure this list instead: SuperBench's JSON, or one of DeepBench's tables as CSV.",
+)
+@click.option("--dtype", default="float32", show_default=True, help="Of the shapes in a table.")
 @click.option("--quick", is_flag=True, help="Use small sizes, to which no target applies.")
 @click.option(
     "--directory",
@@ -47,17 +54,29 @@ def bench(
     workers: int | None,
     repeats: int,
     only: tuple[str, ...],
+    shapes: str | None,
+    dtype: str,
     quick: bool,
     directory: str | None,
     report: str,
 ) -> None:
     """Measure distgemm beside this machine's floor and the peers that are installed."""
-    from distgemm.bench import suite, table
+    if options.defers_to_subcommand():
+        return
+    if shapes is not None and (only or quick):
+        raise click.UsageError("--shapes says what to measure; leave --only and --quick out.")
+    if shapes is None and options.given({"dtype": dtype}):
+        raise click.UsageError("--dtype applies only to --shapes.")
+    from distgemm.bench import shape_lists, suite, table
 
-    check_report_path(report)
-    settings = suite.Settings(backend, workers, repeats, only or WORKS, quick, directory)
+    check_report_path(report, [shapes])
+    cases = () if shapes is None else tuple(shape_lists.read(shapes, dtype))
+    settings = suite.Settings(backend, workers, repeats, only or WORKS, quick, directory, cases)
     results = suite.run(settings, tell)
     click.echo(table.render(results))
     write_report(report, json.dumps(results.to_dict(), indent=2))
     if wrong := [f"{t.contender} on {t.work}" for t in results.timings if not t.correct]:
         raise JobFailed(f"wrong results from {'; '.join(wrong)}")
+
+
+bench.add_command(cublas_function)

@@ -34,7 +34,7 @@ def default_cpu_workers() -> int:
 class Layout(NamedTuple):
     """Where a cluster listens."""
 
-    host: str | None = LOOPBACK  # None for the address from which the scheduler is reached
+    host: str = LOOPBACK
     port: int = 0
     dashboard: str = f"{LOOPBACK}:0"
     standing: bool = False  # whether it is for other programs, and shows its log

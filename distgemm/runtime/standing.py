@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import psutil
+from distributed.comm import get_address_host
+from distributed.utils import get_ip
 
 from distgemm.errors import BackendUnavailable, InvalidInput
 from distgemm.runtime import scheduler_files
@@ -88,6 +90,7 @@ def joined(path: str, workers: Workers, host: str | None) -> Iterator[Part]:
     found = scheduler_files.read(path)
     with contextlib.ExitStack() as trial:  # fails sooner than workers would, and says why
         open_client(path, None, trial)
+    host = host or get_ip(get_address_host(found.address))  # or Dask would listen on all
     layout = Layout(host, standing=True, scheduler=found.address, credentials=found.credentials)
     protocol = "tls" if found.credentials else "given"
     with _hosted(workers, protocol, layout) as part:

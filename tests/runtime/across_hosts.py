@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import threading
 
 import h5py
@@ -12,10 +13,11 @@ import zarr
 from distributed import Client
 
 import distgemm as dg
+from distgemm.runtime import standing
 from tests.conv import reference as conv
 from tests.faults.jobs import LIMIT, workload
 from tests.places import assert_each_close, run
-from tests.runtime.hosts import SCHEDULER, Network, ip
+from tests.runtime.hosts import SCHEDULER, Host, Network, ip
 from tests.sparse import reference as sparse
 from tests.support import (
     BACKEND,
@@ -293,3 +295,22 @@ def test_workers_forget_a_client_that_is_killed_on_another_host(client, tmp_path
         wait_until(lambda: any(client.processing().values()))
         other.kill()
     wait_until(lambda: not any(client.run(stations).values()) and not held(client))
+
+
+def test_a_standing_cluster_spans_hosts_under_tls_and_keeps_its_dashboard_at_home(network, rng):
+    file, a = str(network.directory / "scheduler.json"), random(rng, (500, 500))
+    one = ("--backend", BACKEND, "--workers=1")
+    head = Host(network, ["cluster", "--host=auto", *one], "distgemm")
+    other = Host(network, ["cluster", "join", *one], "distgemm")
+    assert standing.wait_for(file, 2, 2, 100) == (2, 2)
+    with dg.Engine(file, BACKEND) as engine:
+        places = {address.rpartition(":")[0] for address in engine.client.nthreads()}
+        assert places == {f"tls://{head.ip}", f"tls://{other.ip}"}
+        assert_product(engine.matmul(a, a, tasks=8), a, a)
+        assert engine.last_report.workers == 2
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(
+                (head.ip, engine.client.scheduler_info()["services"]["dashboard"])
+            )
+    standing.stop(file)
+    assert [host.process.wait(60) for host in (head, other)] == [0, 0]

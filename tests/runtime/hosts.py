@@ -44,10 +44,11 @@ class Network:
 
 
 class Host:
-    def __init__(self, network, command):
+    def __init__(self, network, command, program="dask"):
         number = len(network.hosts) + 2
         self.ip, self._disk = f"10.77.0.{number}", network.disk
         flags = [f"--host={self.ip}", f"--dashboard-address={self.ip}:0", "--no-dashboard"]
+        flags = flags if program == "dask" else []
         namespaces = ["unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--kill-child"]
         script = f'hostname host{number}; mount -t proc proc /proc; echo; read go; exec "$@"'
         with open(network.directory / f"host{number}.log", "w") as log:
@@ -60,7 +61,7 @@ class Host:
                     "sh",
                     sys.executable,
                     "-m",
-                    "dask",
+                    program,
                     *command,
                     *flags,
                 ],

@@ -1,0 +1,1 @@
+"""`distgemm bench cublas-function`: single cuBLAS calls, timed as SuperBench times them."""

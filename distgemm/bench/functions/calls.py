@@ -1,0 +1,118 @@
+"""One call of a cuBLAS function, as SuperBench describes it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distgemm import dtypes, fields
+from distgemm.dtypes import DType, HostArray
+from distgemm.errors import InvalidInput
+from distgemm.units import nearest, parse_count, printable, shown
+
+
+class Function(NamedTuple):
+    dtype: DType | None  # None if the call's `datatype` says
+    batched: bool
+    beta: int
+
+
+FUNCTIONS = {
+    "cublasSgemm": Function(dtypes.FLOAT32, False, 1),
+    "cublasSgemmStridedBatched": Function(dtypes.FLOAT32, True, 1),
+    "cublasGemmEx": Function(None, False, 0),
+    "cublasGemmStridedBatchedEx": Function(None, True, 1),
+    "cublasCgemm": Function(dtypes.COMPLEX64, False, 0),
+    "cublasCgemm3mStridedBatched": Function(dtypes.COMPLEX64, True, 0),
+}
+DEFAULT = '{"name":"cublasCgemm","m":512,"n":512,"k":32,"transa":1,"transb":0}'
+_DATATYPES = {"float": dtypes.FLOAT32, "half": dtypes.FLOAT16}
+_REQUIRED = ("name", "m", "n", "k", "transa", "transb")
+_OPTIONAL = ("batchcount", "datatype", "use_tensor_core")
+_LONGEST = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    m: int
+    n: int
+    k: int
+    transa: bool
+    transb: bool
+    batch: int
+    dtype: DType
+    tensor_cores: bool
+    given: Mapping[str, Any] = field(compare=False)  # the keys and values that name its metrics
+
+    @property
+    def function(self) -> Function:
+        return FUNCTIONS[self.name]
+
+    @property
+    def shapes(self) -> list[tuple[int, int, int]]:
+        """Of A, B and C in NumPy's order, in which a column-major matrix is its transpose."""
+        a = (self.m, self.k) if self.transa else (self.k, self.m)
+        b = (self.k, self.n) if self.transb else (self.n, self.k)
+        return [(self.batch, *matrix) for matrix in (a, b, (self.n, self.m))]
+
+    def factors(self, a: HostArray, b: HostArray) -> tuple[HostArray, HostArray]:
+        """The views whose product, in NumPy's order, is C."""
+        return b.swapaxes(1, 2) if self.transb else b, a.swapaxes(1, 2) if self.transa else a
+
+    def __str__(self) -> str:
+        text = json.dumps(self.given, sort_keys=True, separators=(",", ":"))
+        return printable(text.replace('"', " "))
+
+
+def parse(source: str, value: Any) -> Call:
+    """From a document. As in SuperBench, unknown keys are only printed."""
+    try:
+        return _parse(value)
+    except InvalidInput as error:
+        raise InvalidInput(f"{source}: {error}") from None
+
+
+def _parse(value: Any) -> Call:
+    found = fields.keyed("it", value)
+    unknown = [key for key in found if key not in (*_REQUIRED, *_OPTIONAL)]
+    for key in _REQUIRED:
+        if found.get(key) is None:
+            extra = f", and {shown(unknown[0])} is not a known key" if unknown else ""
+            raise InvalidInput(f"{key} is missing{extra}; give {', '.join(_REQUIRED)}")
+    given = fields.text("name", found["name"]).strip()
+    if (name := {x.lower(): x for x in FUNCTIONS}.get(given.lower())) is None:
+        raise InvalidInput(f"there is no function {shown(given)}; {nearest(given, FUNCTIONS)}")
+    function = FUNCTIONS[name]
+    if (dtype := function.dtype) is None:
+        datatype = found.get("datatype") and fields.word("datatype", found["datatype"])
+        if datatype not in _DATATYPES:
+            raise InvalidInput(f"datatype is {shown(datatype)}, and {name} needs float or half")
+        dtype = _DATATYPES[datatype]
+    m, n, k, batch = (
+        parse_count(key, fields.integer(key, found.get(key, "1")), most=_LONGEST)
+        for key in ("m", "n", "k", "batchcount")
+    )
+    transa, transb = (_flag(key, found[key]) for key in ("transa", "transb"))
+    tensor_cores = fields.truth("use_tensor_core", found.get("use_tensor_core", False))
+    batch = batch if function.batched else 1
+    given_values = {key: _as_json(key, item) for key, item in value.items()}
+    return Call(name, m, n, k, transa, transb, batch, np.dtype(dtype), tensor_cores, given_values)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if isinstance(value, str) and value.strip().upper() in ("N", "T"):
+        return value.strip().upper() == "T"
+    return value if isinstance(value, bool) else bool(fields.integer(name, value))
+
+
+def _as_json(key: str, value: Any) -> Any:
+    if isinstance(value, list | dict):
+        raise InvalidInput(f"{key} is {shown(value)}; give a single value")
+    try:
+        typed = json.loads(value.lower()) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+    return typed if isinstance(typed, int | float) else value

@@ -1,0 +1,137 @@
+"""Timing one call on this process's device, and checking it afterwards."""
+
+import asyncio
+import contextlib
+import math
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from distgemm import dtypes
+from distgemm.bench.functions.calls import Call
+from distgemm.dtypes import HostArray, Spec
+from distgemm.geometry import index, split
+from distgemm.storage.allocation import check_fits
+
+_DEFAULT_EPS, _HALF_EPS = 1e-6, 1e-3
+_LOOSEST_DEFAULT = 0.01  # for eps * k, which in a long sum would otherwise pass even zeros
+_CHUNK_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int
+    warm_up: int
+    calls_in_step: int
+    seed: int
+    random_data: bool
+    check: bool
+    eps: float | None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    microseconds: list[float]  # for one call, in each step
+    wrong_share: float | None  # of the elements, if they were checked
+    caveat: str | None
+
+
+class Caller(Protocol):
+    """A call with its operands on a device. C begins as zeros."""
+
+    caveat: str | None
+
+    def repeat(self, count: int) -> None:
+        """Returns once the device has finished."""
+
+    def once(self, c: HostArray) -> HostArray:
+        """What one call makes of this C."""
+
+    def close(self) -> None: ...
+
+
+class CpuCaller:
+    caveat: str | None = None
+
+    def __init__(self, call: Call, a: HostArray, b: HostArray) -> None:
+        self._call, self._factors = call, call.factors(a, b)
+        self._c = np.zeros(call.shapes[2], call.dtype)
+        self._sums = np.empty_like(self._c, dtypes.promote(call.dtype, dtypes.FLOAT32))
+
+    @np.errstate(over="ignore")  # C keeps growing
+    def repeat(self, count: int) -> None:
+        for _ in range(count):
+            left, right = (x.astype(self._sums.dtype, copy=False) for x in self._factors)
+            np.matmul(left, right, out=self._sums)
+            if self._call.function.beta:
+                self._sums += self._c
+            self._c[...] = self._sums
+
+    def once(self, c: HostArray) -> HostArray:
+        self._c[...] = c
+        self.repeat(1)
+        return self._c
+
+    def close(self) -> None:
+        pass
+
+
+def operands(call: Call, settings: Settings) -> list[HostArray]:
+    """A and B, and for a check C."""
+    elements = sum(map(math.prod, call.shapes))
+    check_fits(f"the operands of {call}", Spec(4 * elements, call.dtype), "use a smaller shape")
+    if not (settings.random_data or settings.check):
+        unit = 1 + 1j if call.dtype.kind == "c" else 1
+        return [
+            np.full(shape, n * unit, call.dtype)
+            for shape, n in zip(call.shapes, (2, 3), strict=False)
+        ]
+    rng, parts = np.random.default_rng(settings.seed), 1 + (call.dtype.kind == "c")
+    drawn = (rng.random((*shape, parts), np.float32) for shape in call.shapes[: 2 + settings.check])
+    return [(x.view(call.dtype) if parts == 2 else x.astype(call.dtype))[..., 0] for x in drawn]
+
+
+def measure(call: Call, settings: Settings, backend: str) -> Measurement:
+    a, b, *start = operands(call, settings)
+    with contextlib.closing(_caller(call, a, b, backend)) as caller:
+        caller.repeat(settings.warm_up)
+        samples = []
+        for _ in range(settings.steps):
+            began = time.perf_counter()
+            caller.repeat(settings.calls_in_step)
+            samples.append(1e6 * (time.perf_counter() - began) / settings.calls_in_step)
+        share = None
+        if settings.check:
+            share = wrong_share(call, a, b, start[0], caller.once(start[0]), settings.eps)
+    return Measurement(samples, share, caller.caveat)
+
+
+async def on_worker(call: Call, settings: Settings, backend: str) -> Measurement:
+    return await asyncio.to_thread(measure, call, settings, backend)
+
+
+@np.errstate(invalid="ignore")
+def wrong_share(
+    call: Call, a: HostArray, b: HostArray, c: HostArray, found: HostArray, eps: float | None
+) -> float:
+    """An element is right if its relative error is at most `eps * k`, which NaN's is not."""
+    usual = _HALF_EPS if call.dtype == dtypes.FLOAT16 else _DEFAULT_EPS
+    bound = eps * call.k if eps else min(usual * call.k, _LOOSEST_DEFAULT)
+    underflow = float(np.finfo(call.dtype).smallest_subnormal)
+    (left, right), wide, wrong = call.factors(a, b), dtypes.promote(call.dtype, dtypes.FLOAT64), 0
+    for batches, rows, _ in split(c.shape, max(_CHUNK_ELEMENTS, c.shape[-1])):
+        at = index((batches, rows))
+        exact = left[at].astype(wide) @ right[index((batches,))].astype(wide)
+        exact += call.function.beta * c[at]
+        wrong += int(np.sum(~(abs(found[at] - exact) <= bound * abs(exact) + underflow)))
+    return float(wrong / c.size)
+
+
+def _caller(call: Call, a: HostArray, b: HostArray, backend: str) -> Caller:
+    if backend == "cpu":
+        return CpuCaller(call, a, b)
+    from distgemm.bench.functions.on_gpu import GpuCaller
+
+    return GpuCaller(call, a, b)

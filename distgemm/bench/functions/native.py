@@ -1,0 +1,72 @@
+"""A call of a C function that is repeated without Python, where there is a C compiler."""
+
+import ctypes
+import functools
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from distgemm import dtypes
+from distgemm.bench.functions.calls import Call
+
+_WORDS = 24  # as in repeat.c
+_SYMBOLS = {"cublasSgemm": "cublasSgemm_v2", "cublasCgemm": "cublasCgemm_v2"}
+# cuBLAS's enumerations
+_TYPES = {dtypes.FLOAT32: 0, dtypes.FLOAT16: 2}
+_COMPUTE_32F, _DEFAULT, _DEFAULT_TENSOR_OP = 68, -1, 99
+
+
+def symbol_of(call: Call) -> str:
+    return _SYMBOLS.get(call.name, call.name)
+
+
+def arguments_of(
+    call: Call, handle: int, matrices: Sequence[int], alpha: int, beta: int
+) -> list[int]:
+    """The matrices A, B and C, and both scalars, are given by their addresses."""
+    is_ex, batched = call.function.dtype is None, call.function.batched
+    a, b, c = (
+        [address, *([_TYPES[call.dtype]] if is_ex else []), lead, *[lead * count] * batched]
+        for address, (_, count, lead) in zip(matrices, call.shapes, strict=True)
+    )
+    head = [handle, int(call.transa), int(call.transb), call.m, call.n, call.k]
+    method = [_COMPUTE_32F, _DEFAULT_TENSOR_OP if call.tensor_cores else _DEFAULT]
+    return [*head, alpha, *a, *b, beta, *c, *[call.batch] * batched, *method * is_ex]
+
+
+class Loop:
+    def __init__(self, function: Any, arguments: Sequence[int]) -> None:
+        self._function, self._words = function, (ctypes.c_int64 * _WORDS)(*arguments)
+        self._arguments = [ctypes.c_int64(argument) for argument in arguments]
+        self._repeat = _compiled()
+
+    @property
+    def is_native(self) -> bool:
+        return self._repeat is not None
+
+    def __call__(self, count: int) -> int:
+        """Returns the first status that is not 0."""
+        if self._repeat is not None:
+            return int(self._repeat(self._function, self._words, ctypes.c_int64(count)))
+        return next(filter(None, (self._function(*self._arguments) for _ in range(count))), 0)
+
+
+@functools.cache
+def _compiled() -> Any:
+    compiler = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
+    if compiler is None or platform.machine() not in ("x86_64", "aarch64"):
+        return None
+    source = resources.files(__package__).joinpath("repeat.c").read_bytes()
+    try:
+        with tempfile.TemporaryDirectory(prefix="distgemm-") as directory:
+            path = os.path.join(directory, "repeat.so")
+            command = [compiler, "-O2", "-shared", "-fPIC", "-o", path, "-xc", "-"]
+            subprocess.run(command, input=source, capture_output=True, check=True)
+            return ctypes.CDLL(path).repeat
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,113 @@
+"""Lists of shapes: SuperBench's calls, and DeepBench's tables of products and convolutions."""
+
+import csv
+import io
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from distgemm import documents, dtypes, fields
+from distgemm.bench.checking import BOUNDS
+from distgemm.bench.functions import calls
+from distgemm.dtypes import DType, Spec
+from distgemm.errors import DistgemmError, InvalidInput
+from distgemm.geometry import Shape
+from distgemm.request import make_request
+from distgemm.units import format_shape, parse_count
+
+_PRODUCT = ("m", "n", "k")
+_CONVOLUTION = ("w", "h", "c", "n", "k", "filter_w", "filter_h")
+_OPTIONAL = {
+    _PRODUCT: ("set", "batch", "trans_a", "trans_b"),
+    _CONVOLUTION: ("set", "pad_w", "pad_h", "stride_w", "stride_h"),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    op: str
+    shapes: tuple[Shape, Shape]
+    dtype: DType
+    options: Mapping[str, Any] = field(compare=False)
+
+
+def read(path: str, dtype_name: str) -> list[Case]:
+    """Each case once. The type is that of the rows which do not name one."""
+    if (dtype := dtypes.supported("--dtype", dtype_name.lower())) not in BOUNDS:
+        raise InvalidInput(f"--dtype is {dtype}; choose one of {', '.join(map(str, BOUNDS))}")
+    text, found = documents.read_text(path), []
+    is_table = (
+        not path.lower().endswith((".json", ".yaml", ".yml")) and text.lstrip()[:1] not in "[{"
+    )
+    for place, row in _table(path, text) if is_table else _list(path, text):
+        try:
+            case = _case(row, dtype)
+            make_request(case.op, [Spec(shape, case.dtype) for shape in case.shapes], case.options)
+        except DistgemmError as error:
+            raise InvalidInput(f"{path}, {place}: {error}") from None
+        found.append(case)
+    if not found:
+        raise InvalidInput(f"{path} lists no shape; give a JSON list, or a table with a header")
+    return list(dict.fromkeys(found))
+
+
+def _list(path: str, text: str) -> Iterator[tuple[str, Any]]:
+    value = documents.parse(text, path)
+    rows = value if isinstance(value, list) else [value] if value else []
+    return ((f"entry {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _table(path: str, text: str) -> Iterator[tuple[str, Any]]:
+    first, header = text.lstrip().partition("\n")[0], None
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=first.count))
+    try:
+        for row in reader:
+            if not any(cell.strip() for cell in row):
+                continue
+            if header is None:
+                header = row
+                continue
+            if len(row) < len(header) or any(cell.strip() for cell in row[len(header) :]):
+                raise csv.Error(f"it has {len(row)} values, and the header has {len(header)}")
+            pairs = zip(header, row, strict=False)
+            yield f"line {reader.line_num}", documents.Table(x for x in pairs if "".join(x).strip())
+    except csv.Error as error:
+        raise InvalidInput(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def _case(row: Any, dtype: DType) -> Case:
+    found = fields.keyed("it", row)
+    if "name" in found:
+        call = calls.parse("as a cuBLAS call", row)
+        return _product(call.batch, call.m, call.n, call.k, call.transa, call.transb, call.dtype)
+    needed = _CONVOLUTION if found.keys() & {"w", "h", "filter_w", "filter_h"} else _PRODUCT
+    fields.check_keys("a shape", found, (*needed, *_OPTIONAL[needed]))
+    if missing := [key for key in needed if key not in found]:
+        raise InvalidInput(f"{missing[0]} is missing; give {', '.join(needed)}")
+
+    def count(key: str, least: int = 1) -> int:
+        return parse_count(key, fields.integer(key, found.get(key, str(least))), least)
+
+    if needed is _PRODUCT:
+        flags = (fields.truth(key, found.get(key, False)) for key in ("trans_a", "trans_b"))
+        return _product(
+            count("batch"), count("m"), count("n"), count("k"), next(flags), next(flags), dtype
+        )
+    x = (count("n"), count("c"), count("h"), count("w"))
+    w = (count("k"), count("c"), count("filter_h"), count("filter_w"))
+    pads, strides = (count("pad_h", 0), count("pad_w", 0)), (count("stride_h"), count("stride_w"))
+    geometry = f"pads {format_shape(pads)}, strides {format_shape(strides)}"
+    label = f"{dtype} conv {format_shape(x)}, {w[0]} {format_shape(w[2:])}, {geometry}"
+    return Case(label, "conv", (x, w), dtype, {"pads": pads * 2, "strides": strides})
+
+
+def _product(
+    batch: int, m: int, n: int, k: int, trans_a: bool, trans_b: bool, dtype: DType
+) -> Case:
+    """These are cuBLAS's shapes, by columns. By rows the same memory holds B'A' = C'."""
+    outer, flags = (batch,) * (batch > 1), "NT"[trans_a] + "NT"[trans_b]
+    left, right = (k, n) if trans_b else (n, k), (m, k) if trans_a else (k, m)
+    label = f"{dtype} {''.join(f'{x} x ' for x in outer)}{format_shape((m, n, k))} {flags}"
+    options = {"trans_a": trans_b, "trans_b": trans_a}
+    return Case(label, "gemm", (outer + left, outer + right), dtype, options)

@@ -1,0 +1,52 @@
+"""What a batch script waits for: the program's start, and a file of many small jobs."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+
+import numpy as np
+
+from distgemm import dtypes
+from distgemm.batch.runner import run_jobs
+from distgemm.bench.checking import Reference, random_array
+from distgemm.bench.recorder import Bench
+from distgemm.bench.results import Timing
+from distgemm.engine import Engine
+
+_JOBS, _QUICK_JOBS, _EDGE = 200, 20, 64
+_JOBS_SECONDS, _HELP_SECONDS = 5.0, 0.3
+
+
+def run(engine: Engine, bench: Bench, parent: str | None) -> None:
+    count = _QUICK_JOBS if bench.quick else _JOBS
+    a = random_array((count, _EDGE, _EDGE), dtypes.FLOAT32, seed=1)
+    record = bench.recorder(f"{count} jobs of float32 {_EDGE}^3, files", partial(Reference, a, a))
+    samples = []
+    for _ in range(bench.repeats):  # with no warm-up, and from the reading of the file on
+        with tempfile.TemporaryDirectory(prefix="distgemm-", dir=parent) as directory:
+            place = partial(os.path.join, directory)
+            for number, matrix in enumerate(a):
+                np.save(place(f"a{number}.npy"), matrix)
+            jobs = [{"inputs": [f"a{n}.npy"] * 2, "out": f"c{n}.npy"} for n in range(count)]
+            with open(place("jobs.json"), "w") as file:
+                json.dump({"defaults": {"op": "matmul"}, "jobs": jobs}, file)
+            start = time.perf_counter()
+            run_jobs(place("jobs.json"), engine)
+            samples.append(time.perf_counter() - start)
+            result = np.stack([np.load(place(f"c{number}.npy")) for number in range(count)])
+    timing = record.add(f"distgemm, {engine.backend}", samples, result)
+    record.compare_seconds(timing, f"{_JOBS_SECONDS:g} s", _JOBS_SECONDS, 1.0)
+
+    samples = []
+    for _ in range(bench.repeats):
+        start = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "distgemm", "--help"], capture_output=True, check=True
+        )
+        samples.append(time.perf_counter() - start)
+    bench.results.timings.append(timing := Timing("--help", "the program", samples))
+    record.compare_seconds(timing, f"{_HELP_SECONDS:g} s", _HELP_SECONDS, 1.0)

@@ -1,0 +1,86 @@
+"""`distgemm bench --shapes`."""
+
+import json
+
+import numpy as np
+import pytest
+
+import distgemm as dg
+from distgemm.bench import listed, shape_lists
+from distgemm.bench.recorder import Bench
+from distgemm.bench.results import Results
+from tests.cli.program import run
+from tests.conv.reference import loops
+from tests.support import BACKEND, random
+
+TABLE = "set,m,n,k,trans_a,trans_b\n0,30,20,10,1,0\n"
+
+
+def read(tmp_path, data, name="shapes.csv", dtype="float32"):
+    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return shape_lists.read(str(tmp_path / name), dtype)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TABLE,
+        TABLE.replace(",", ";").upper().replace("\n", ";\r\n\r\n").encode("utf-16"),
+        TABLE.replace(",", "\t").encode("utf-8-sig"),
+        TABLE + '1, 30,"20",10.0,true,false\n',
+        '[{"m": 30, "n": 20, "k": 10, "trans_a": true}]',
+        '[{"name": "cublasSgemm", "m": 30, "n": 20, "k": 10, "transa": 1, "transb": 0}]',
+    ],
+)
+def test_a_product_by_columns_is_its_transpose_by_rows(tmp_path, data):
+    (case,) = read(tmp_path, data)
+    assert (case.label, case.shapes) == ("float32 30x20x10 TN", ((20, 10), (30, 10)))
+    assert case.options == {"trans_a": False, "trans_b": True}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("", "lists no shape"),
+        (TABLE.replace("trans_a", "transa"), "line 2: .*did you mean trans_a"),
+        (TABLE.replace(",30", ",-30"), "line 2: m is -30"),
+        (TABLE + "1,2\n", "line 3: it has 2 values"),
+        ("m,n\n1,2", "k is missing"),
+        ("w,h,c,n,k,filter_w,filter_h\n2,2,1,1,1,5,5", "line 2: .*kernel"),
+    ],
+)
+def test_a_bad_list(tmp_path, data, message):
+    with pytest.raises(dg.InvalidInput, match=f"shapes.csv.*{message}"):
+        read(tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [("superbench_shapes.json", 19), ("deepbench_gemm.csv", 200), ("deepbench_conv.csv", 191)],
+)
+def test_the_public_lists(engine, test_data, name, least):
+    cases = shape_lists.read(str(test_data / name), "float16")
+    assert len(cases) >= least
+    case = min(cases, key=lambda case: sum(map(np.prod, case.shapes)))
+    listed.run(engine, bench := Bench(Results(), 1, False, print), [case])
+    assert 0 < bench.results.timings[0].error < bench.results.timings[0].bound
+
+
+def test_the_check_of_a_convolution_can_fail(rng):
+    x, w = random(rng, (2, 3, 9, 12)), random(rng, (4, 3, 2, 5))
+    result = loops(np.pad(x, [(0, 0), (0, 0), (1, 1), (2, 2)]), w)[:, :, ::2, ::3].copy()
+    check = listed._MixedFilter(x, w, (1, 2, 1, 2), (2, 3))
+    assert check.error(result) < check.bound
+    result[1, 2, 3, 1] += 0.1
+    assert check.error(result) > check.bound
+
+
+def test_the_command(tmp_path):
+    (tmp_path / "s.csv").write_text(TABLE + "0,64,8,300,0,1\n")
+    flags = ("--dtype=complex64", "--repeats=1", "--workers=1", "--backend", BACKEND)
+    out, _ = run("bench", "--shapes=s.csv", *flags, cwd=tmp_path)
+    results = json.loads((tmp_path / "distgemm-bench.json").read_text())
+    assert [timing["correct"] for timing in results["timings"]] == [True] * 4
+    first, second, mean, worst = (comparison["speedup"] for comparison in results["comparisons"])
+    assert (mean, worst) == (pytest.approx((first * second) ** 0.5), min(first, second))
+    assert "geometric mean of 2" in out

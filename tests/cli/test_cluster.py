@@ -1,0 +1,125 @@
+"""`distgemm cluster`, as real processes."""
+
+import json
+import os
+import shutil
+import signal
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import psutil
+import pytest
+from click.testing import CliRunner
+from cryptography import x509
+from distributed import Client
+from distributed.security import Security
+
+import distgemm as dg
+from distgemm.cli.main import program
+from distgemm.runtime import scheduler_files, standing
+from tests.cli.program import finish, run, start
+from tests.faults.jobs import alive
+from tests.support import BACKEND, wait_until
+
+ONE_WORKER = ("--backend", BACKEND, "--workers=1")
+
+
+@pytest.fixture
+def started(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    processes = []
+    yield lambda *arguments: processes.append(start("cluster", *arguments)) or processes[-1]
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def family(*processes):
+    return [x for p in processes for x in psutil.Process(p.pid).children(recursive=True)]
+
+
+def invoke(*arguments):
+    raise CliRunner().invoke(program, ["cluster", *arguments], standalone_mode=False).exception
+
+
+def test_a_cluster_is_joined_shared_closed_to_strangers_and_stopped(started, tmp_path):
+    joiner, head = started("join", *ONE_WORKER), started(*ONE_WORKER)
+    assert run("cluster", "wait", "--hosts=2")[0] == "2 hosts, 2 workers\n"
+    processes, folder = family(head, joiner), tmp_path / "scheduler.json.credentials"
+    sockets = (x for process in processes for x in process.net_connections())
+    assert {x.laddr.ip for x in sockets if x.status == "LISTEN"} == {"127.0.0.1"}
+    assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
+    address = json.loads((tmp_path / "scheduler.json").read_text())["address"]
+
+    head.send_signal(signal.SIGUSR1)  # which is meant for jobs
+    ones = np.ones((300, 300))
+    with dg.Engine("scheduler.json", BACKEND) as one, dg.Engine(address, BACKEND) as other:
+        jobs = [engine.submit("matmul", ones, ones, tasks=8) for engine in (one, other)]
+        assert all(np.all(job.result() == 300) and job.report.workers == 2 for job in jobs)
+    with pytest.raises(dg.InvalidInput, match="a cluster is running under"):
+        invoke()
+    with pytest.raises(dg.InvalidInput, match="--port: this host cannot listen"):
+        invoke("--scheduler-file=other.json", f"--port={address.rpartition(':')[2]}")
+    with pytest.raises(dg.BackendUnavailable, match="has 2 hosts and 2 workers after"):
+        invoke("wait", "--hosts=3", "--wait-seconds=0.5")
+
+    stranger = Security.temporary()
+    stranger.tls_ca_file = str(folder / "certificate.pem")  # which is no secret
+    for place, security in ((address, stranger), (address.replace("tls", "tcp"), None)):
+        with pytest.raises(OSError):
+            Client(place, security=security, timeout=1, set_as_default=False)
+    shutil.copy("scheduler.json", "copy.json")
+    with pytest.raises(dg.BackendUnavailable, match="admits only clients with its credentials"):
+        dg.Engine("copy.json")
+    os.unlink("copy.json")
+
+    run("cluster", "stop")
+    assert "is ready, with 1" in finish(head)[1] and "has been joined" in finish(joiner)[1]
+    assert not os.listdir() and not alive(processes)
+
+
+def test_a_killed_cluster_takes_its_hosts_along_and_can_be_started_again(started):
+    head, joiner = started("--workers=0"), started("join", *ONE_WORKER)
+    standing.wait_for("scheduler.json", 1, 1, 100)
+    processes, first = family(head, joiner), scheduler_files.read("scheduler.json")
+    key = first.security().tls_client_key
+    head.kill()
+    joiner.communicate(timeout=100)
+    wait_until(lambda: not alive(processes))
+    head = started("--workers=0", "--protocol=tls")
+    while "is ready" not in (line := head.stderr.readline()):
+        assert line
+    assert scheduler_files.read("scheduler.json").security().tls_client_key != key
+    head.terminate()
+    finish(head)
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--scheduler-file=mine.json"], "holds something else"),
+        (["--scheduler-file=taken"], "taken.credentials is in the way"),
+        (["--scheduler-file=absent/s.json"], "does not exist"),
+        (["--interface=ib77"], "has no 'ib77'"),
+        (["--host=lo", "--interface=lo"], "both given"),
+        (["--dashboard-address=http"], "give PORT or HOST:PORT"),
+        (["--workers=2", "join"], "Give the flags after 'join'"),
+        (["join", "--wait-seconds=0.1"], "there is no scheduler.json after 0.1 s"),
+        (["stop", "mine.json"], "nor a readable scheduler file"),
+    ],
+)
+def test_bad_input_loses_nothing(started, tmp_path, arguments, message):
+    (tmp_path / "mine.json").write_text("{}")
+    (tmp_path / "taken.credentials").mkdir()
+    (tmp_path / "taken.credentials/notes").touch()
+    with pytest.raises(Exception, match=message):
+        invoke(*arguments)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [
+        *("mine.json", "notes", "taken.credentials")
+    ]
+
+
+def test_a_certificate_suits_a_host_whose_clock_is_behind(engine):
+    certificate = x509.load_pem_x509_certificate(engine.client.security.tls_ca_file.encode())
+    assert certificate.not_valid_before_utc < datetime.now(UTC) - timedelta(days=1)
