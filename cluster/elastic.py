@@ -32,6 +32,14 @@ WAIT_SECONDS = float(setting("WAIT_SECONDS", "3600"))  # for a worker, while the
 
 
 def main(jobs: str) -> int:
+    summary = dg.run_jobs(jobs, dry_run=True)  # a bad file fails before anything is submitted
+    if not summary.ok:
+        summary = _on_workers(jobs)
+    print(summary)
+    return 0 if summary.ok else 1
+
+
+def _on_workers(jobs: str) -> dg.Summary:
     with (
         tempfile.TemporaryDirectory(prefix=".distgemm-", dir=SHARED_DIR) as private,
         SLURMCluster(
@@ -56,9 +64,7 @@ def main(jobs: str) -> int:
         # Dask cannot tell how much work there is, because the engine sends a few tasks at a time.
         cluster.adapt(minimum_jobs=WORKERS, maximum_jobs=WORKERS)
         with dg.Engine(cluster, "cuda" if GPUS else "cpu", wait_seconds=WAIT_SECONDS) as engine:
-            summary = dg.run_jobs(jobs, engine, progress=True)
-    print(summary)
-    return 0 if summary.ok else 1
+            return dg.run_jobs(jobs, engine, progress=True)
 
 
 def _plain(name: str, path: str) -> str:

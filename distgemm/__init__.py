@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from distgemm import blas
     from distgemm import onnx as onnx
     from distgemm.batch.runner import run_jobs
+    from distgemm.batch.summary import Summary
     from distgemm.dtypes import Spec
     from distgemm.engine import Engine, Plan
     from distgemm.events import Report
@@ -48,6 +49,7 @@ __all__ = [
     "Report",
     "Resident",
     "Spec",
+    "Summary",
     "blas",
     "conv",
     "conv_integer",
@@ -68,6 +70,7 @@ _MODULES = {
     "Report": "events",
     "Resident": "resident",
     "Spec": "dtypes",
+    "Summary": "batch.summary",
     "conv": "functions",
     "conv_integer": "functions",
     "conv_transpose": "functions",

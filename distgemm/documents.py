@@ -16,7 +16,7 @@ from distgemm.units import MiB, format_bytes, shown
 
 MOST_BYTES, MOST_DEPTH, MOST_VALUES = 16 * MiB, 32, 2_000_000
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_NULLS = ("", "~", "null", "Null", "NULL")
+_NULLS = ("~", "null", "Null", "NULL")  # and not nothing, which an unset shell variable leaves
 _TAGS = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|map|seq)")
 
 
@@ -83,9 +83,9 @@ class _Builder:
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
                 value = self._value(next(self._events), 0)
-                if found is not None and value is not None:
+                if found and value:
                     raise _refusal(event, "a second document begins here; join the two")
-                found = found if value is None else value
+                found = found if value in (None, "") else value
         return found
 
     def _value(self, event: Any, depth: int) -> Any:

@@ -186,7 +186,7 @@ def _entry(number: int, title: str, job: Any, defaults: Mapping[str, Any], direc
     return Entry(
         number=number,
         title=title,
-        name=fields.text("name", values.get("name", values["out"])),
+        name=fields.text("name", values.get("name") or values["out"]),
         op=op,
         operands={key: _operand(key, values[key], directory) for key in names if key in values},
         out=out,

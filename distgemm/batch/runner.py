@@ -41,6 +41,7 @@ def run_jobs(
     engine: Engine | None = None,
     *,
     force: bool = False,
+    dry_run: bool = False,
     parallel: int | None = None,
     progress: bool = False,
 ) -> Summary:
@@ -49,13 +50,14 @@ def run_jobs(
     Args:
         engine: Where to compute. By default one is started as the file says, and closed again.
         force: Run also the jobs that are finished and unchanged.
+        dry_run: Only check the file. What would run is "pending".
         parallel: The most jobs at a time. By default two for each worker, from 4 to 64.
         progress: Log the jobs on standard error.
     """
     if not isinstance(engine, Engine | None):
         raise InvalidInput(f"engine is {shown(engine)}; give an Engine or None")
     runner = Runner(Agenda(as_path("path", path), force), parallel, progress)
-    if runner.is_needed:
+    if runner.is_needed and not dry_run:
         with contextlib.ExitStack() as own, signals.exiting_on():
             runner.run(engine or own.enter_context(Engine(**runner.agenda.file.engine)))
     return runner.summary
@@ -64,7 +66,9 @@ def run_jobs(
 class Runner:
     def __init__(self, agenda: Agenda, parallel: int | None, progress: bool) -> None:
         self.agenda, entries = agenda, agenda.file.entries
-        self._parallel = parallel and parse_count("parallel", parallel, most=MOST_PARALLEL)
+        self._parallel = (
+            0 if parallel is None else parse_count("parallel", parallel, most=MOST_PARALLEL)
+        )
         self._outcomes = {entry: Outcome(entry.name, entry.op, entry.out) for entry in entries}
         for entry in agenda.finished:
             self._outcomes[entry].state = "skipped"

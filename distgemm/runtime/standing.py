@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import psutil
-from distributed.comm import get_address_host
+from distributed.comm.addressing import get_address_host
 from distributed.utils import get_ip
 
 from distgemm.errors import BackendUnavailable, InvalidInput

@@ -119,6 +119,7 @@ BAD = [
     (job(more="alpha: '1,5'"), "alpha is '1,5'; give a number"),
     (job(more="alpha: 1,5"), "no key '5'"),
     (job(more="alpha: 1 000"), "alpha is '1 000'"),
+    (job(more="alpha: "), "alpha is ''"),
     (job(more="alpha: true"), "alpha is 'true'"),
     (job(more="tasks: 2.5"), "tasks is '2.5'; give a whole number"),
     (job(more="tasks: 1e999999999"), "give a whole number"),

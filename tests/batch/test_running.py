@@ -71,6 +71,7 @@ def test_every_operation_with_shared_defaults(engine, write, arrays, tmp_path):
 
 def test_a_rerun_does_only_what_has_changed(run, write, arrays, tmp_path):
     path, a, b = write(CHAIN), arrays["a"], arrays["b"]
+    assert run(path, dry_run=True) == "pending pending pending pending"
     assert run(path) == "done done done done"
     assert run(path) == "skipped skipped skipped skipped"
     assert (
