@@ -245,6 +245,11 @@ def _access(
             array[index(box)] = values.view(array.dtype) if array.dtype.kind == "V" else values
         except OSError as error:
             raise JobFailed(f"{source} cannot be written: {replacing.advised(error)}") from None
+        finally:
+            if origin is not None and not os.path.exists(origin.path):
+                # Zarr makes missing directories, so a killed job's task has brought its draft back.
+                replacing.remove_if_partial(os.path.dirname(origin.path))
+                check()
 
     def check() -> None:
         if origin is not None:

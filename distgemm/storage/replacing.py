@@ -5,6 +5,7 @@ import ctypes
 import errno
 import glob
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -17,7 +18,7 @@ from distgemm.units import format_bytes
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_LONGEST_STEM = 48
+_LONGEST_STEM, _REMOVALS = 48, 3
 
 
 class Draft(NamedTuple):
@@ -121,7 +122,7 @@ def put_directory_in_place(partial: str, path: str) -> None:
     except BaseException:
         os.rename(aside, path)
         raise
-    os.rename(aside, partial)
+    remove(aside)
 
 
 def sync(path: str) -> None:
@@ -150,7 +151,14 @@ def remove(path: str) -> None:
     try:
         os.unlink(path)
     except OSError:
-        shutil.rmtree(path, ignore_errors=True)
+        for _ in range(_REMOVALS):  # a killed job's tasks may still be adding to it
+            if os.path.isdir(path):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def remove_if_partial(path: str) -> None:
+    if re.fullmatch(r"\..*\.[0-9a-f]{12}\.partial", os.path.basename(path), re.DOTALL):
+        remove(path)
 
 
 def hidden_beside(path: str, ending: str) -> str:

@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 import distgemm as dg
+from distgemm.chunks import Chunks
+from distgemm.formats.table import resolve_output
 from tests.faults.jobs import OPS, alive, hidden, workload
 from tests.places import values_of
 from tests.support import BACKEND, ROOT, held, output_of, python, wait_until
@@ -133,3 +135,13 @@ def test_nothing_outlives_a_client_that_is_killed_in_mid_job(tmp_path):
         client.kill()
     wait_until(lambda: not alive(family), 20)
     assert not os.listdir(temporary) and not hidden(tmp_path)
+
+
+def test_a_late_write_does_not_bring_a_removed_zarr_draft_back(tmp_path):
+    tiling, values = Chunks.regular((4, 4), (4, 4)), np.ones((4, 4))
+    output = resolve_output(tmp_path / "c.zarr", dg.Spec((4, 4), "f8"), ())
+    with output.target(tiling) as draft:
+        late = draft.open(writable=True)
+    with pytest.raises(dg.JobFailed, match="not the file that the job began with"):
+        late.write(tiling.box(0), values)
+    assert os.listdir(tmp_path) == ["c.zarr"]
