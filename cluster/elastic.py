@@ -10,7 +10,6 @@ granted. One that is pre-empted or out of time costs only its unfinished tasks, 
 import os
 import shlex
 import sys
-import tempfile
 
 from dask_jobqueue import SLURMCluster
 
@@ -41,7 +40,6 @@ def main(jobs: str) -> int:
 
 def _on_workers(jobs: str) -> dg.Summary:
     with (
-        tempfile.TemporaryDirectory(prefix=".distgemm-", dir=SHARED_DIR) as private,
         SLURMCluster(
             job_name="distgemm-worker",
             queue=PARTITION,
@@ -53,7 +51,7 @@ def _on_workers(jobs: str) -> dg.Summary:
             interface=INTERFACE,
             job_extra_directives=[GPUS] if GPUS else [],
             security=True,  # TLS, under credentials that are made for this cluster
-            shared_temp_directory=_plain("SHARED_DIR", private),
+            shared_temp_directory=_plain("SHARED_DIR", SHARED_DIR),
             log_directory=_plain("LOG_DIR", LOG_DIR),
             python=shlex.quote(sys.executable),
             scheduler_options={"dashboard_address": "127.0.0.1:0"},

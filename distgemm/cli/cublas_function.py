@@ -15,6 +15,7 @@ from distgemm.units import format_count, printable
 if TYPE_CHECKING:
     from distgemm.bench.functions.calls import Call
     from distgemm.bench.functions.devices import Results
+    from distgemm.bench.functions.measuring import Settings
 
 _SEED = 33931
 
@@ -53,6 +54,7 @@ def _count(*names: str, help: str) -> options.Decorator:
     show_default=True,
     help="Flag a GPU that takes this much longer than the median of its kind.",
 )
+@click.option("--peer", is_flag=True, help="Compare each time with that of a plain C program.")
 @click.option("--report", metavar="FILE", help="Write the figures as JSON too.")
 def cublas_function(
     scheduler: str | None, backend: str, slow_percent: float, report: str | None, **flags: Any
@@ -66,12 +68,14 @@ def cublas_function(
     counts = (flags["num_test"] or 1, flags["warm_up"] or 1, flags["num_in_step"] or 100)
     data = (flags["random_seed"] or _SEED, flags["random_data"], flags["correctness"])
     settings = Settings(*counts, *data, flags["eps"] or None)
+    if flags["peer"] and (scheduler or settings.check or settings.random_data):
+        raise click.UsageError("--peer is for constant operands on this machine's GPU.")
     if report is not None:
         check_report_path(report, [flags["shapes"]])
     with contextlib.ExitStack() as cleanup:
         where: devices.Here | devices.Everywhere
         if scheduler is None:
-            where = devices.Here(backend)
+            where = devices.Here("cuda" if flags["peer"] else backend)
         else:
             where = devices.Everywhere(cleanup.enter_context(Engine(scheduler, backend)))
         if where.backend == "cpu":
@@ -85,6 +89,8 @@ def cublas_function(
                 _line(f"Error: {error}")
                 raise error if isinstance(error, DistgemmError) else JobFailed(str(error)) from None
             rows += _print(call, results, dict(devices.laggards(results, slow_percent)))
+            if flags["peer"]:
+                rows[-1]["peer_microseconds"] = _beside_peer(call, settings, rows[-1])
     if report is not None:
         write_report(report, json.dumps({"version": 1, "results": rows}, indent=2))
     for device in dict.fromkeys(row["device"] for row in rows if row["slow"]):
@@ -136,6 +142,18 @@ def _print(call: "Call", results: "Results", slow: dict[Any, float]) -> list[dic
             _line(f"[note]: {found.caveat}")
         rows.append(row | {"microseconds": found.microseconds, "wrong_share": share, "error": None})
     return rows
+
+
+def _beside_peer(call: "Call", settings: "Settings", row: dict[str, Any]) -> float:
+    import statistics
+
+    from distgemm.bench.functions import on_gpu, peer
+
+    theirs = peer.microseconds(call, settings, on_gpu.library_path())
+    ratio = statistics.median(row["microseconds"]) / theirs
+    verdict = "met" if abs(ratio - 1) <= peer.TOLERANCE else "MISSED"
+    _line(f"[peer]: {ratio:.3f} times the C program's {theirs:.6g}; {peer.TOLERANCE:.0%} {verdict}")
+    return theirs
 
 
 def _line(text: str) -> None:

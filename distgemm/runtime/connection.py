@@ -1,7 +1,9 @@
 """Turning an engine's `cluster` argument into a Dask client and a crew of workers."""
 
+import asyncio
 import contextlib
 import importlib.util
+import logging
 import os
 import re
 import warnings
@@ -156,5 +158,14 @@ def _client(address: Any, security: Any, cleanup: contextlib.ExitStack) -> Clien
 
 
 def _close(client: Client) -> None:
-    with contextlib.suppress(TimeoutError):  # its scheduler may be frozen
-        client.close(timeout=_CLOSE_SECONDS)
+    def matters(record: logging.LogRecord) -> bool:
+        """Dask logs a traceback when closing ends its attempt to reach a dead scheduler."""
+        return not record.exc_info or record.exc_info[0] is not asyncio.CancelledError
+
+    log = logging.getLogger("distributed.client")
+    log.addFilter(matters)
+    try:
+        with contextlib.suppress(TimeoutError):  # its scheduler may be frozen
+            client.close(timeout=_CLOSE_SECONDS)
+    finally:
+        log.removeFilter(matters)

@@ -114,7 +114,7 @@ def put_directory_in_place(partial: str, path: str) -> None:
         os.rename(partial, path)
         return
     pair = (_AT_FDCWD, os.fsencode(partial), _AT_FDCWD, os.fsencode(path))
-    if not _libc.renameat2(*pair, _RENAME_EXCHANGE):
+    if hasattr(_libc, "renameat2") and not _libc.renameat2(*pair, _RENAME_EXCHANGE):
         return
     os.rename(path, aside := _random_beside(path))  # network file systems cannot exchange
     try:

@@ -1,8 +1,10 @@
 """Shared memory without a name: private to those who are handed it, and gone when they are."""
 
 import contextlib
+import ctypes
 import mmap
 import os
+import platform
 import secrets
 import weakref
 from typing import Self
@@ -12,6 +14,19 @@ import numpy as np
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Shape
 
+_MEMFD_CREATE, _MFD_CLOEXEC = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}, 1
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("distgemm")
+    # Conda's Pythons are built for a C library that is older than this system call.
+    call = ctypes.CDLL(None, use_errno=True).syscall
+    descriptor = int(call(_MEMFD_CREATE.get(platform.machine(), -1), b"distgemm", _MFD_CLOEXEC))
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
 
 class Segment(mmap.mmap):
     descriptor: int
@@ -20,8 +35,12 @@ class Segment(mmap.mmap):
 
     @classmethod
     def create(cls, size: int) -> Self:
-        descriptor = os.memfd_create("distgemm")
-        os.ftruncate(descriptor, size)
+        descriptor = _nameless_file()
+        try:
+            os.ftruncate(descriptor, size)
+        except OSError:
+            os.close(descriptor)
+            raise
         return cls.attach(descriptor)
 
     @classmethod

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 
 import distgemm as dg
 from distgemm import documents
-from distgemm.bench.functions import calls, devices, measuring, native
+from distgemm.bench.functions import calls, devices, measuring, native, peer
 from distgemm.cli.main import program
 from tests.cli.program import run
 from tests.support import BACKEND, WORKERS
@@ -200,3 +200,16 @@ def test_a_device_is_compared_with_its_own_kind_and_one_hiccup_does_not_count():
         for number, samples in enumerate(own)
     }
     assert list(devices.laggards(results, 10)) == [(devices.Place("H100", "3", "host"), 1.2)]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_peer_compiles_and_says_what_it_lacks():
+    with pytest.raises(dg.JobFailed, match="cublasSgemm_v2 cannot be loaded"):
+        peer.microseconds(call_of("cublasSgemm"), measuring.Settings(*[1] * 7), "/absent.so")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", calls.FUNCTIONS)
+def test_the_peer_runs(name):
+    done = invoke("--peer", "--config_json", config(name))
+    assert float(re.search(r"\[peer\]: (\S+)", done.stdout)[1]) > 0, done.exception

@@ -96,5 +96,5 @@ def test_without_its_scheduler_a_run_ends_and_says_what_is_left(tmp_path):
     await_progress(tmp_path)
     (host,) = psutil.Process(process.pid).children()
     host.kill()
-    assert "progress is saved" in process.communicate(timeout=200)[1] and process.returncode == 1
+    assert "progress is saved" in finish(process, 1)[1]
     assert states(tmp_path / "jobs.report.json") == ["done", "failed", "blocked"]

@@ -90,11 +90,11 @@ def test_dask_jobqueue_starts_workers_under_tls_and_the_job_outlasts_one(slurm, 
             out, err = process.communicate(timeout=200)
         finally:
             process.kill()
-    assert process.returncode == 0, err
+    assert process.returncode == 0 and "Exception ignored" not in err, err
     assert "3 done" in out
     assert_close(np.load(tmp_path / "last.npy"), exact)
     logs = [path.read_text() for path in (tmp_path / "worker-logs").glob("*.err")]
     assert sum("Start worker at:" in log for log in logs) >= 2
     assert not any("tcp://" in log for log in logs)
     wait_until(lambda: not slurm("squeue", "-h"))
-    assert not list(tmp_path.glob(".distgemm-*"))
+    assert not list(tmp_path.glob(".dask-jobqueue*"))

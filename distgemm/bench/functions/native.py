@@ -1,5 +1,6 @@
 """A call of a C function that is repeated without Python, where there is a C compiler."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -7,7 +8,7 @@ import platform
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import Any
 
@@ -56,17 +57,23 @@ class Loop:
         return next(filter(None, (self._function(*self._arguments) for _ in range(count))), 0)
 
 
+@contextlib.contextmanager
+def built(file: str, *flags: str) -> Iterator[str]:
+    """The path of what the C compiler makes of a file of this folder."""
+    compiler = next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")
+    source = resources.files(__package__).joinpath(file).read_text()
+    with tempfile.TemporaryDirectory(prefix="distgemm-") as directory:
+        command = [compiler, "-O2", "-o", path := os.path.join(directory, "built"), "-xc", "-"]
+        subprocess.run([*command, *flags], input=source, capture_output=True, text=True, check=True)
+        yield path
+
+
 @functools.cache
 def _compiled() -> Any:
-    compiler = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
-    if compiler is None or platform.machine() not in ("x86_64", "aarch64"):
-        return None
-    source = resources.files(__package__).joinpath("repeat.c").read_bytes()
-    try:
-        with tempfile.TemporaryDirectory(prefix="distgemm-") as directory:
-            path = os.path.join(directory, "repeat.so")
-            command = [compiler, "-O2", "-shared", "-fPIC", "-o", path, "-xc", "-"]
-            subprocess.run(command, input=source, capture_output=True, check=True)
+    if platform.machine() in ("x86_64", "aarch64"):
+        with (
+            contextlib.suppress(OSError, subprocess.CalledProcessError),
+            built("repeat.c", "-shared", "-fPIC") as path,
+        ):
             return ctypes.CDLL(path).repeat
-    except (OSError, subprocess.CalledProcessError):
-        return None
+    return None

@@ -14,6 +14,10 @@ from distgemm.dtypes import HostArray
 from distgemm.errors import DoesNotFit, JobFailed
 
 
+def library_path() -> str:
+    return str(load_nvidia_dynamic_lib("cublas").abs_path)
+
+
 class GpuCaller:
     def __init__(self, call: Call, a: HostArray, b: HostArray) -> None:
         self._call = call
@@ -26,7 +30,7 @@ class GpuCaller:
         )
         alpha, beta = (self._scalars[at:].ctypes.data for at in (0, 1))
         self._handle = cublas.create()
-        library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+        library = ctypes.CDLL(library_path())
         matrices = [array.data.ptr for array in self._arrays]
         self._loop = native.Loop(
             getattr(library, native.symbol_of(call)),

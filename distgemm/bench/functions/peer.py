@@ -1,0 +1,26 @@
+"""The same call, timed by a C program of its own."""
+
+import statistics
+import subprocess
+
+from distgemm import dtypes
+from distgemm.bench.functions import native
+from distgemm.bench.functions.calls import Call
+from distgemm.bench.functions.measuring import Settings
+from distgemm.errors import JobFailed
+
+TOLERANCE = 0.1
+
+
+def microseconds(call: Call, settings: Settings, library: str) -> float:
+    """Of its median step. `library` is the path of cuBLAS."""
+    shape = (call.m, call.n, call.k, call.transa, call.transb, call.batch)
+    method = (call.dtype == dtypes.FLOAT16, call.tensor_cores)
+    numbers = (*shape, *method, settings.warm_up, settings.steps, settings.calls_in_step)
+    try:
+        with native.built("peer.c", "-ldl") as program:
+            command = [program, library, native.symbol_of(call), *(str(int(x)) for x in numbers)]
+            done = subprocess.run(command, capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise JobFailed(f"the C program has failed: {getattr(error, 'stderr', error)}") from None
+    return statistics.median(map(float, done.stdout.split()))
