@@ -55,7 +55,12 @@ def _on_workers(jobs: str) -> dg.Summary:
             log_directory=_plain("LOG_DIR", LOG_DIR),
             python=shlex.quote(sys.executable),
             scheduler_options={"dashboard_address": "127.0.0.1:0"},
-            worker_extra_args=["--dashboard-address=127.0.0.1:0", "--no-dashboard"],
+            worker_extra_args=[
+                "--dashboard-address=127.0.0.1:0",
+                "--no-dashboard",
+                "--preload=distgemm.runtime.tls",
+                "--preload-nanny=distgemm.runtime.tls",
+            ],
             job_script_prologue=["export DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False"],
         ) as cluster,
     ):

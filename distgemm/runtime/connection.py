@@ -16,7 +16,7 @@ import dask
 from distributed import Client
 
 from distgemm.errors import BackendUnavailable, InvalidInput
-from distgemm.runtime import credentials, gpus, scheduler_files
+from distgemm.runtime import credentials, gpus, scheduler_files, tls
 from distgemm.runtime.crew import Crew, Wishes
 from distgemm.runtime.embedded import EmbeddedCluster, default_cpu_workers
 from distgemm.runtime.latency import send_at_once
@@ -49,6 +49,7 @@ def connect(
                 "cluster is a closed or asynchronous Client; give a running, blocking one"
             )
         client = cluster
+        tls.protect_connections()
     else:
         client = open_client(cluster, protocol, cleanup)
     found = str(getattr(client.scheduler, "address", ""))
@@ -140,6 +141,7 @@ def _address(cluster: Any) -> tuple[Any, Any]:
 
 
 def _client(address: Any, security: Any, cleanup: contextlib.ExitStack) -> Client:
+    tls.protect_connections()
     try:
         client = Client(
             address,

@@ -28,7 +28,7 @@ from distributed.scheduler import DEFAULT_EXTENSIONS
 
 # The scheduler unpickles each task, and so would import this during the first job.
 import distgemm.runtime.errands  # noqa: F401
-from distgemm.runtime import credentials
+from distgemm.runtime import credentials, tls
 from distgemm.runtime.embedded import LOOPBACK, Layout
 from distgemm.runtime.latency import send_at_once
 from distgemm.signals import STOPPING
@@ -184,6 +184,7 @@ def main() -> None:
     # A batch system sends these to every process. The client decides, and the workers inherit this.
     for number in (*STOPPING, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    tls.protect_connections()
     sys.unraisablehook = _unless_unlinked
     watch = (settings.pop("parent"), directory)
     threading.Thread(target=_end_with_parent, args=watch, daemon=True).start()

@@ -4,9 +4,11 @@ import logging
 from typing import Any
 
 from distgemm.runtime.latency import send_at_once
+from distgemm.runtime.tls import protect_connections
 
 
 def dask_setup(worker: Any) -> None:
+    protect_connections()
     send_at_once(worker.batched_stream)
 
     def is_open(_: logging.LogRecord) -> bool:

@@ -1,8 +1,11 @@
 """What a stranger on the same host can reach of an embedded cluster."""
 
+import ctypes
+import errno
 import json
 import os
 import stat
+import sys
 import urllib.error
 import urllib.request
 
@@ -12,8 +15,9 @@ import pytest
 from distributed import Client
 from distributed.security import Security
 
+import distgemm as dg
 from distgemm.runtime import credentials
-from tests.support import output_of, python
+from tests.support import BACKEND, output_of, python
 
 NOBODY = 65534
 
@@ -84,3 +88,29 @@ def test_another_user_gets_neither_credentials_nor_arrays(engine, tmp_path):
     """
     process = python(code, tmp_path, engine.client.scheduler.address)
     assert output_of(process)[0] == "True True\nFalse False\n"
+
+
+def test_an_error_that_one_connection_leaves_in_openssl_breaks_no_other():
+    def leave_error():
+        import _ssl
+
+        library = ctypes.CDLL(_ssl.__file__)
+        library.ERR_new()
+        library.ERR_set_error(2, errno.EPIPE, None)  # as a write to a closed socket does
+
+    async def in_client():
+        leave_error()
+
+    try:
+        ctypes.CDLL(sys.modules["_ssl"].__file__).ERR_new  # noqa: B018
+    except AttributeError:
+        pytest.skip("needs OpenSSL 3 as a shared library")
+    with dg.Engine(backend=BACKEND, workers=1, wait_seconds=30) as engine:
+        client = engine.client
+        before = (client.run(os.getpid), client.scheduler_comm.comm)
+        for _ in range(3):
+            client.run(leave_error)
+            client.run_on_scheduler(leave_error)
+            client.sync(in_client)
+            assert engine.matmul([2], [3]) == 6 and not engine.last_report.retries
+        assert (client.run(os.getpid), client.scheduler_comm.comm) == before

@@ -1,0 +1,44 @@
+"""Keeps one broken TLS connection from breaking the others of its process.
+
+Python leaves some of OpenSSL's errors in the thread's queue, above all with OpenSSL 3.4 and later.
+They are then reported for whichever connection is used next (CPython issue 148594).
+"""
+
+import contextlib
+import functools
+import ssl
+from collections.abc import Callable
+from typing import Any
+
+from tornado.iostream import SSLIOStream
+
+
+@functools.cache
+def protect_connections() -> None:
+    for name in ("read_from_fd", "write_to_fd"):
+        setattr(SSLIOStream, name, _twice(getattr(SSLIOStream, name)))
+
+
+def dask_setup(_: Any) -> None:
+    """For Dask's --preload."""
+    protect_connections()
+
+
+def _twice(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """An error that is the connection's own comes again."""
+
+    def attempt(stream: Any, buffer: Any) -> Any:
+        try:
+            return method(stream, buffer)
+        except BlockingIOError:
+            raise
+        except OSError:
+            with contextlib.suppress(ssl.SSLError):  # Python's only way to empty the queue
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("none of them")
+            with contextlib.suppress(OSError):
+                return method(stream, buffer)
+            raise
+        finally:
+            del buffer  # in a traceback, this view would keep Tornado from resizing its array
+
+    return attempt
