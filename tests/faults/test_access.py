@@ -1,7 +1,6 @@
 """What a stranger on the same host can reach of an embedded cluster."""
 
 import ctypes
-import errno
 import json
 import os
 import stat
@@ -96,7 +95,7 @@ def test_an_error_that_one_connection_leaves_in_openssl_breaks_no_other():
 
         library = ctypes.CDLL(_ssl.__file__)
         library.ERR_new()
-        library.ERR_set_error(2, errno.EPIPE, None)  # as a write to a closed socket does
+        library.ERR_set_error(20, 1, None)  # of a kind that older Pythons stumble on too
 
     async def in_client():
         leave_error()

@@ -142,9 +142,10 @@ def test_a_worker_that_is_new_under_its_old_address_is_set_up_again(client):
         dask_worker.extensions.pop("distgemm").close()
 
     with dg.Engine(client, BACKEND, wait_seconds=20) as engine:
+        tokens = {profile.token for profile in engine._crew.members().values()}
         client.run(as_new)
         assert np.all(engine.matmul(np.ones((8, 8)), np.ones((8, 8)), tasks=4) == 8)
-        assert engine.last_report.retries
+        assert {profile.token for profile in engine._crew.members().values()} - tokens
 
 
 def test_a_killed_client_frees_the_workers(scheduler_file, client, tmp_path):
