@@ -17,21 +17,28 @@ from tests.support import BACKEND, WORKERS
 
 # For the clusters that tests start themselves. Dask's profiler can deadlock early Python 3.11.
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
+# Several clusters are idle at any time, and their timers would take a quarter of a core.
+os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "500ms"
+os.environ["DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL"] = "5s"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="run every case of the sampled tests")
+    parser.addoption("--thorough", action="store_true", help="run the slowest tests, and all cases")
 
 
 def pytest_collection_modifyitems(config, items):
-    counts, kept, left = collections.defaultdict(itertools.count), [], []
-    for item in items:
-        mark = None if config.getoption("thorough") else item.get_closest_marker("sampled")
-        named = any(argument.endswith(f"::{item.name}") for argument in config.args)
-        skipped = mark and not named and next(counts[item.function]) % mark.kwargs["every"]
-        (left if skipped else kept).append(item)
-    config.hook.pytest_deselected(items=left)
-    items[:] = kept
+    counts = collections.defaultdict(itertools.count)
+
+    def is_left_out(item):
+        if config.getoption("thorough") or any(x.endswith(f"::{item.name}") for x in config.args):
+            return False
+        if mark := item.get_closest_marker("sampled"):
+            return bool(next(counts[item.function]) % mark.kwargs["every"])
+        return item.get_closest_marker("thorough") is not None
+
+    left = set(filter(is_left_out, items))
+    config.hook.pytest_deselected(items=list(left))
+    items[:] = [item for item in items if item not in left]
 
 
 def pytest_report_header():

@@ -137,6 +137,7 @@ def test_a_sum_longer_than_2_to_the_31(engine):
     assert engine.matmul_integer(a, a) == 30
 
 
+@pytest.mark.thorough
 def test_more_than_2_to_the_31_rows(engine):
     a = np.zeros((2**31 + 5, 1), "f2")
     a[[0, 2**31 - 1, 2**31, -1], 0] = 1, 2, 3, 4

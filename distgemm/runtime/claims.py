@@ -46,6 +46,8 @@ async def claim(client: Client, worker: str, pieces: Sequence[Claimed]) -> None:
     except (KeyError, OSError):
         for key in sizes:
             client._handle_lost_data(key)
+    finally:
+        del pieces  # Dask's error would keep them in a cycle with this frame
 
 
 class Holding:
@@ -133,6 +135,7 @@ class Claims:
         self.wanted: set[int] | None = None  # if not all of them are made
         self._makers: dict[int, str] = {}  # of those that are claimed, by number
         self._futures: dict[int, Future[Any]] = {}
+        self._strays: list[Future[Any]] = []
 
     def add(self, client: Client, worker: str, boxes: Iterable[Box]) -> Iterator[Claimed]:
         """Yields those that are new, and still to be claimed."""
@@ -144,6 +147,12 @@ class Claims:
                 future: Future[Any] = Future(piece_key(self.sink.name, number, worker), client)
                 self._futures[number] = future
                 yield Claimed(future, math.prod(shape_of(box)) * self._dtype.itemsize)
+
+    def strays(self, client: Client, worker: str, boxes: Iterable[Box]) -> Iterator[Claimed]:
+        """What a failed attempt may have left there. It is claimed so that `close` frees it."""
+        for number in map(self.sink.chunks.number, boxes):
+            self._strays.append(Future(piece_key(self.sink.name, number, worker), client))
+            yield Claimed(self._strays[-1], 0)
 
     def forget(self, worker: str) -> None:
         """Its pieces are lost, and one at the same address may make them again."""
@@ -173,3 +182,4 @@ class Claims:
 
     def close(self) -> None:
         self._futures.clear()
+        self._strays.clear()

@@ -257,6 +257,7 @@ class Driver:
         if self._crew.client.status != "running":
             raise ClusterLost("the Dask scheduler has gone; start a new engine") from error
         post.tasks.appendleft(task)
+        self._round.failed.add((task, worker))
         event = TaskLost(self._job, task, worker, cause, isinstance(error, WrongResult))
         self._retry(event, "pieces" if isinstance(error, PiecesLost) else "error", error)
         if isinstance(error, PiecesLost):

@@ -277,6 +277,10 @@ class Execution:
             batch, numbers = tasks.locate(task)
             found = claimed[batch].add(self._crew.client, worker, batch.order.boxes(numbers))
             by_worker.setdefault(worker, []).extend(found)
+        for task, worker in tasks.failed - tasks.done.items() if claimed else ():
+            batch, numbers = tasks.locate(task)
+            found = claimed[batch].strays(self._crew.client, worker, batch.order.boxes(numbers))
+            by_worker.setdefault(worker, []).extend(found)
         for worker, pieces in by_worker.items():
             if pieces:  # nothing has to wait for the scheduler to learn of them
                 self._crew.link.soon(

@@ -128,6 +128,7 @@ class Round:
     keeps: bool = False  # whether their results stay with their workers, and are lost with them
     done: dict[int, str] = field(default_factory=dict)  # by whom, or "" if before the round
     tokens: dict[str, str] = field(default_factory=dict)  # of those workers' stations
+    failed: set[tuple[int, str]] = field(default_factory=set)  # tasks, each with its worker
 
     @property
     def job(self) -> str:

@@ -95,6 +95,7 @@ def test_a_failed_check_is_printed_and_fails_the_command():
     assert isinstance(done.exception, dg.JobFailed)
 
 
+@pytest.mark.thorough
 def test_superbenchs_own_shapes(test_data):
     path = test_data / "superbench_shapes.json"
     done = invoke("--shapes", str(path), "--num_in_step=1", "--correctness")

@@ -78,6 +78,7 @@ def test_a_cluster_is_joined_shared_closed_to_strangers_and_stopped(started, tmp
     assert not os.listdir() and not alive(processes)
 
 
+@pytest.mark.thorough
 def test_a_killed_cluster_takes_its_hosts_along_and_can_be_started_again(started):
     head, joiner = started("--workers=0"), started("join", *ONE_WORKER)
     standing.wait_for("scheduler.json", 1, 1, 100)

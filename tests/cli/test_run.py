@@ -72,7 +72,7 @@ def test_a_bad_file_exits_with_2_and_a_failed_job_with_1(cluster, tmp_path):
     assert states(tmp_path / "jobs.report.json") == ["blocked", "failed"]
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 75), (signal.SIGINT, 130)]
 )

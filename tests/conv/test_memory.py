@@ -12,6 +12,7 @@ from tests.support import assert_close, random, saved, wide
 MiB = 2**20
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(
     ("op", "x_shape", "w_shape", "options"),

@@ -1,5 +1,7 @@
 """Faults inside a worker. Tests send these functions there with `Client.run`."""
 
+import time
+
 import numpy as np
 
 from distgemm.kernels.table import make_kernel
@@ -49,6 +51,12 @@ def flip(tile, bit, seed=None):
     element = _element(tile, seed)
     word = element.view(f"u{element.itemsize}")
     word ^= word.dtype.type(1 << bit % (8 * element.itemsize))
+
+
+def throw_later(tile, spared, error):
+    if _state["struck"] > spared:
+        time.sleep(0.05)  # so that the tiles before it are stored
+        raise error
 
 
 def add(tile, amount):

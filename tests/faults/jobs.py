@@ -87,10 +87,10 @@ def workload(op, seed=0, dtype="f4", tasks=24):
         windows = np.lib.stride_tricks.sliding_window_view(wide(x), (3, 3), (2, 3))
         exact = np.einsum("ncyxij,fcij->nfyx", windows, wide(w), optimize=True)
         return Workload(op, (x, w), {"tasks": tasks}, exact)
-    a, b, c = (random(rng, shape, dtype) for shape in ((640, 576), (576, 600), (640, 600)))
+    a, b, c = (random(rng, shape, dtype) for shape in ((640, 384), (384, 600), (640, 600)))
     left = a
     if op == "spmm":
-        a[np.kron(rng.random((40, 36)) < 0.7, np.ones((16, 16), bool))] = 0
+        a[np.kron(rng.random((40, 24)) < 0.7, np.ones((16, 16), bool))] = 0
         left = dg.BlockEll.from_dense(a, 16)
     return Workload(op, (left, b, c), {"beta": 3, "tasks": tasks}, wide(a) @ wide(b) + 3 * wide(c))
 

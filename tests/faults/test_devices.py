@@ -10,7 +10,7 @@ import pytest
 import distgemm as dg
 from tests.faults import injected
 from tests.faults.jobs import OPS, alive, staffed, striking, workload
-from tests.support import BACKEND, assert_close, assert_product, random, wait_until
+from tests.support import BACKEND, assert_close, assert_product, held, random, wait_until
 
 MiB = 2**20
 
@@ -41,7 +41,7 @@ def test_a_real_lack_of_memory_is_met_with_smaller_steps(mortal, rng):
         assert "shrunk for lack of memory" in str(report)
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("keep", [False, True])
 def test_memory_that_runs_out_within_a_task(small, op, keep):
@@ -94,3 +94,13 @@ def test_a_worker_whose_context_is_broken_is_replaced(mortal):
     assert pid not in staffed(mortal).values()
     original.bits(mortal)
     assert (mortal.last_report.workers, mortal.last_report.retries) == (2, 0)
+
+
+def test_what_a_failed_task_had_kept_is_freed_when_another_worker_redoes_it(small):
+    work, culprit = workload("gemm", tasks=2), next(iter(small._crew.members()))
+    with striking(small, [culprit], injected.throw_later, math.inf, 2, RuntimeError("a fault")):
+        result = work.run(small, keep=True)
+    assert_close(result.get(), work.exact)
+    assert small.last_report.retries
+    result.free()
+    wait_until(lambda: not held(small.client), 10)

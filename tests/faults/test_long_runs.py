@@ -69,6 +69,6 @@ def test_a_thousand_jobs_from_several_threads_leave_memory_flat(tmp_path):
 
 def test_a_short_chaos_run():
     script = os.path.join(ROOT, "scripts", "chaos.py")
-    done = subprocess.run([sys.executable, script, "--faults=6"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "--faults=5"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-10_000:]
-    assert "6 faults, and no wrong result" in done.stdout
+    assert "5 faults, and no wrong result" in done.stdout

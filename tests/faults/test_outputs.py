@@ -31,6 +31,7 @@ def test_on_a_full_disk():
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-2000:]
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("name", ["c.npy", "c.zarr"])
 @pytest.mark.parametrize("op", OPS)
 def test_two_jobs_with_one_output_do_not_mix(small, tmp_path, op, name):
@@ -51,6 +52,7 @@ def test_a_file_that_has_changed_is_read_again(small, tmp_path):
         workload("gemm", seed).in_files(tmp_path).bits(small)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.filterwarnings("ignore:.*(started afresh|without a journal)")
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda x: x.name)
 @pytest.mark.parametrize("mapped", [False, True])

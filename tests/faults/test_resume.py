@@ -31,7 +31,7 @@ def saved_tiles(journal):
     return sum(len(tiles) for line in lines for _, tiles in json.loads(line[9:])["tiles"])
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(
     ("in_files", "name", "options"),
@@ -220,6 +220,7 @@ def test_after_kill_9_of_everything_the_same_command_goes_on(limited, long_job, 
     assert not hidden(tmp_path)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("number", "everyone"), [(signal.SIGTERM, True), (signal.SIGUSR1, False)], ids=["TERM", "USR1"]
 )

@@ -46,6 +46,7 @@ def test_a_flipped_bit_in_a_part_of_a_sum(small, workers):
     assert got.tobytes() == expected.tobytes()
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.filterwarnings("ignore:verify found")
 @pytest.mark.parametrize("seed", [None, 1], ids=["anywhere", "always the same"])
 @pytest.mark.parametrize("op", OPS)

@@ -17,7 +17,7 @@ from tests.support import BACKEND, assert_close, held, run_in_parts, wait_until
 PLACES = ("arrays", "files", "resident")
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize(
     ("op", "place", "number"),
     [(op, place, signal.SIGKILL) for op in OPS for place in PLACES]

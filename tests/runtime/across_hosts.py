@@ -104,8 +104,9 @@ def test_each_panel_of_each_workload_leaves_the_client_once(engine, client, disk
     check("spmm", (matrix, b), wide(a) @ b, matrix.blocks * 20 * 20 * 4)
 
 
+@pytest.mark.thorough
 def test_random_problems_in_every_kind_of_place(engine, disk, network):
-    for seed in range(16):
+    for seed in range(30):
         rng = np.random.default_rng(seed)
         problem = (
             sparse.random_problem(rng, False) if seed % 2 else conv.random_problem(rng, "conv")
@@ -213,6 +214,7 @@ def test_workers_that_only_the_scheduler_can_reach(network, client, rng):
             ip(f"route del unreachable {worker.ip}")
 
 
+@pytest.mark.thorough
 def test_a_slow_worker_does_less_and_one_that_joins_with_less_memory_helps(network, client, rng):
     def slow_down(seconds, dask_worker):
         import time
@@ -253,6 +255,7 @@ def test_a_slow_worker_does_less_and_one_that_joins_with_less_memory_helps(netwo
     wait_until(lambda: len(client.nthreads()) == 2)
 
 
+@pytest.mark.thorough
 def test_a_host_that_dies_with_panels_that_others_need(engine, client, network, rng):
     a, out = random(rng, (2500, 2500)), np.zeros((2500, 2500), "f4")
     job = engine.submit("matmul", a, a, out=out, tasks=100)

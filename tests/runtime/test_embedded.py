@@ -58,6 +58,7 @@ def test_a_signal_handler_can_close_the_engine_in_mid_call(tmp_path):
     assert [name for name in os.listdir(tmp_path) if name[0] != "."] == ["script.py"]
 
 
+@pytest.mark.thorough
 def test_the_default_engine_is_replaced_when_its_cluster_dies(tmp_path):
     code = """
         import time, psutil, distgemm as dg

@@ -15,7 +15,8 @@ from tests.support import BACKEND, ROOT, output_of, python
 HAS_UCX = importlib.util.find_spec("distributed_ucxx") is not None
 
 
-def test_across_hosts():
+@pytest.mark.timeout(900)
+def test_across_hosts(pytestconfig):
     """The cases run in a network of their own, as its client host."""
     unshare = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     can = all(map(shutil.which, ("ip", "unshare", "nsenter")))
@@ -27,6 +28,7 @@ def test_across_hosts():
         pytest.skip("needs iproute2, and the right to make network namespaces")
     cases = os.path.join(ROOT, "tests", "runtime", "across_hosts.py")
     command = [*unshare, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases]
+    command += ["--thorough"] * pytestconfig.getoption("thorough")
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-2000:]
 

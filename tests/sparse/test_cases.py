@@ -69,6 +69,7 @@ def test_partial_sums_are_not_rounded(engine, dtype, big, fused):
     np.testing.assert_array_equal(got, np.full((16, 8), big + 32, dtype), strict=True)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "result"), [("f2", "f2"), ("f2", "f4"), (bfloat16, "f4"), ("f4", "f4"), ("c8", "c8")]

@@ -12,7 +12,7 @@ from tests.support import FLOATS, assert_close, random, random_cuts, run_with_cu
 MATRICES = ["west0067", "lp_e226", "494_bus", "ash219", "dwt_992", "young1c"]
 
 
-@pytest.mark.sampled(every=5)
+@pytest.mark.sampled(every=7)
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [*(("any", seed) for seed in range(320)), *(("tensor", seed) for seed in range(130))],
@@ -26,7 +26,7 @@ def test_against_loops(engine, tmp_path, kind, seed):
     assert_each_close(got, exact, problem.size)
 
 
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=7)
 @pytest.mark.parametrize("block_size", [None, 1, 5, 16, 32])
 @pytest.mark.parametrize("name", MATRICES)
 def test_public_matrices(engine, test_data, rng, name, block_size):
