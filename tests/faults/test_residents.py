@@ -24,11 +24,11 @@ def test_what_still_has_a_source_is_rebuilt_with_the_same_bits(mortal, rng, tmp_
     chain = mortal.matmul(mortal.matmul(array, file, keep=True), a, keep=True)
     residents = [chain, array, file, mortal.put(a[:9].copy())]
     sparse, before = mortal.put(matrix), [resident.get() for resident in residents]
-    product = mortal.spmm(sparse, a[:576])
+    product = mortal.spmm(sparse, a[:384])
     lose_all(mortal)
     for resident, values in zip(residents, before, strict=True):
         assert resident.get().tobytes() == values.tobytes()
-    assert mortal.spmm(sparse, a[:576]).tobytes() == product.tobytes()
+    assert mortal.spmm(sparse, a[:384]).tobytes() == product.tobytes()
     assert mortal.last_report.pieces_rebuilt
     del array, file, chain, residents, resident, sparse
     wait_until(lambda: not held(mortal.client))
