@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from distgemm.errors import JobCancelled
 from distgemm.runtime.latency import send_at_once
 from distgemm.runtime.tls import protect_connections
 
@@ -11,9 +12,10 @@ def dask_setup(worker: Any) -> None:
     protect_connections()
     send_at_once(worker.batched_stream)
 
-    def is_open(_: logging.LogRecord) -> bool:
-        """A worker that is closing reports the connections that close under it as errors."""
-        return not worker.status.name.startswith("clos")
+    def matters(record: logging.LogRecord) -> bool:
+        """Dask reports cancelled tasks as errors, and connections that close with the worker."""
+        cancelled = f'Exception: "{JobCancelled.__name__}(' in record.getMessage()
+        return not cancelled and not worker.status.name.startswith("clos")
 
     for name in ("distributed.worker", "distributed.nanny"):
-        logging.getLogger(name).addFilter(is_open)
+        logging.getLogger(name).addFilter(matters)

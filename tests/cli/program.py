@@ -33,7 +33,7 @@ def run(*arguments, status=0, **popen):
 
 def long_jobs(directory):
     """A job file whose second job takes seconds, and the exact result of the third."""
-    a = random(np.random.default_rng(0), (1300, 1300)) / 40
+    a = random(np.random.default_rng(0), (1500, 1500)) / 40
     np.save(directory / "a.npy", a)
     np.save(directory / "x.npy", a[0])
     jobs = [

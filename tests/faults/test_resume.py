@@ -48,14 +48,14 @@ def test_the_same_call_goes_on_with_fewer_workers(
     work, out = workload(op), tmp_path / name
     work = work.in_files(tmp_path) if in_files else work
     expected, whole = work.bits(small, out=out, **options), small.last_report
-    stopped(work, small, out, **options)
+    stopped(work, small, out, 8 if name == "c.npy" else 18, **options)
     assert values_of(out).tobytes() == expected, "the earlier result stays meanwhile"
     alone = limited(workers=1, memory_limit="64MiB")
     assert work.bits(alone, out=out, **options) == expected
     report = alone.last_report
     assert (report.tasks, report.workers) == (whole.tasks, 1)
-    least = 8 if name == "c.npy" else 1  # a tile waits for those that share its Zarr chunks
-    assert least <= report.tasks_resumed < report.tasks
+    least = 8 if name == "c.npy" else 0  # a tile waits for those that share its Zarr chunks
+    assert report.tiles_resumed and least <= report.tasks_resumed < report.tasks
     assert report.traffic_bytes < whole.traffic_bytes
     assert not hidden(tmp_path)
 
@@ -187,7 +187,7 @@ SLOW = ["--memory-limit=128KiB", f"--backend={BACKEND}", "--report=report.json",
 @pytest.fixture
 def long_job(tmp_path):
     """The command's arguments. Each of its two tasks has very many tiles."""
-    a = np.random.default_rng(0).standard_normal((800 if BACKEND == "cpu" else 1000,) * 2)
+    a = np.random.default_rng(0).standard_normal((1000, 1000))
     np.save(tmp_path / "a.npy", a)
     return replace(long_sum(), operands=(tmp_path / "a.npy",) * 2, exact=a @ a)
 
@@ -236,7 +236,7 @@ def test_a_signal_saves_progress_and_exits_with_75(engine, long_job, tmp_path, n
         for process in family:
             process.send_signal(number)
         _, err = client.communicate(timeout=60)
-    assert (client.returncode, time.monotonic() - start < 20) == (75, True)
+    assert (client.returncode, time.monotonic() - start < 20) == (75, True), err
     assert err == "distgemm: stopped by a signal; run the same command to go on\n"
     wait_until(lambda: not alive(family), 20)
     long_job.bits(engine, out=tmp_path / "c.npy", tasks=2)
