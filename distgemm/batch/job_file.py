@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distgemm import documents, fields
+from distgemm.engine import BACKENDS
 from distgemm.errors import DistgemmError, InvalidInput
 from distgemm.formats.table import located
 from distgemm.ops.table import OPERATIONS
@@ -27,8 +28,8 @@ def _transposition(name: str, value: Any) -> str:
 
 
 def _backend(name: str, value: Any) -> str:
-    if (found := fields.word(name, value)) not in (valid := ("auto", "cuda", "cpu")):
-        raise InvalidInput(f"{name} is {shown(value)}; {nearest(found, valid)}")
+    if (found := fields.word(name, value)) not in BACKENDS:
+        raise InvalidInput(f"{name} is {shown(value)}; {nearest(found, BACKENDS)}")
     return found
 
 
@@ -129,8 +130,7 @@ def _sections(document: Any) -> tuple[list[Any], dict[str, Any], dict[str, Any]]
     fields.check_keys("the file", top, ("jobs", "defaults", "engine", "version"))
     if not isinstance(top.get("jobs"), list):
         raise InvalidInput(f"jobs is {shown(top.get('jobs'))}; give a list, each job after a `- `")
-    shared = dict.fromkeys(key for op in OPERATIONS for key in _keys(op))
-    valid = [key for key in (*shared, *_ENGINE) if key not in ("inputs", "out", "name")]
+    valid = [key for key in (*_keys(*OPERATIONS), *_ENGINE) if key not in ("inputs", "out", "name")]
     defaults, engine = (
         _given(fields.keyed(name, top.get(name) or documents.Table(), keys))
         for name, keys in (("defaults", valid), ("engine", _ENGINE))
@@ -149,9 +149,10 @@ def _title(number: int, job: Any) -> str:
     return f"job {number} ({', '.join(notes)})" if notes else f"job {number}"
 
 
-def _keys(op: str) -> list[str]:
-    operands, _, parameters = signature(op)
-    return [*_OF_EVERY_JOB, *operands, *parameters]
+def _keys(*ops: str) -> list[str]:
+    """That a job of any of these operations may have."""
+    own = (key for names, _, parameters in map(signature, ops) for key in (*names, *parameters))
+    return list(dict.fromkeys((*_OF_EVERY_JOB, *own)))
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -161,13 +162,13 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
 def _entry(number: int, title: str, job: Any, defaults: Mapping[str, Any], directory: str) -> Entry:
     own = fields.keyed("it", job)
     if own.get("op", defaults.get("op")) is None:
-        fields.check_keys("a job", own, dict.fromkeys(k for op in OPERATIONS for k in _keys(op)))
+        fields.check_keys("a job", own, _keys(*OPERATIONS))
         raise InvalidInput(f"op is missing; give one of {', '.join(OPERATIONS)}")
     if (op := fields.word("op", own.get("op", defaults.get("op")))) not in OPERATIONS:
         raise InvalidInput(f"there is no operation {shown(op)}; {nearest(op, OPERATIONS)}")
     for key in own.keys() & _ENGINE.keys():
         raise InvalidInput(f"{key} holds for all jobs; move it under `engine:` at the top")
-    fields.check_keys(op, own, _keys(op))
+    fields.check_keys(op, own, valid := _keys(op))
     names, inputs = signature(op)[0], own.pop("inputs", None) or []
     inputs = inputs if isinstance(inputs, list) else [inputs]
     if len(inputs) > len(names):
@@ -176,7 +177,7 @@ def _entry(number: int, title: str, job: Any, defaults: Mapping[str, Any], direc
         if key in own:
             raise InvalidInput(f"{key} is given by its name and among the inputs; keep one")
         own[key] = value
-    shared = {key: value for key, value in defaults.items() if key in _keys(op)}
+    shared = {key: value for key, value in defaults.items() if key in valid}
     values = _given(shared | own)
     if "out" not in values:
         raise InvalidInput("out is missing; give the path of a .npy file or a Zarr array")

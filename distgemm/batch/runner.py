@@ -26,13 +26,13 @@ from distgemm.errors import (
 )
 from distgemm.events import Event, JobResumed, TaskDone
 from distgemm.runtime.dispatch import Cancellation
+from distgemm.runtime.driver import TASKS_IN_FLIGHT
 from distgemm.runtime.job import Job
 from distgemm.storage.operands import as_path
 from distgemm.units import parse_count, shown
 
 MOST_PARALLEL = 256
 _PARALLEL = (4, 64)  # the bounds of the default
-_TASKS_IN_FLIGHT = 2  # on each worker
 _POLL_SECONDS = 0.1
 
 
@@ -189,7 +189,7 @@ class _Floor:
     @contextlib.contextmanager
     def held_by(self, job: Job, cancellation: Cancellation) -> Iterator[None]:
         assert job.plan is not None
-        self._left, self._tail = job.plan.tasks, _TASKS_IN_FLIGHT * job.plan.hardware.workers
+        self._left, self._tail = job.plan.tasks, TASKS_IN_FLIGHT * job.plan.hardware.workers
         while self._left > self._tail and not self._held:
             cancellation.check()
             self._held = self._lock.acquire(timeout=_POLL_SECONDS)

@@ -22,6 +22,10 @@ class Outcome:
     ended: float | None = None
     report: Report | None = None
 
+    @property
+    def ok(self) -> bool:
+        return self.state in ("done", "skipped")
+
 
 @dataclass
 class Summary:
@@ -34,7 +38,7 @@ class Summary:
     @property
     def ok(self) -> bool:
         """Whether every output is now complete and current."""
-        return all(job.state in ("done", "skipped") for job in self.jobs)
+        return all(job.ok for job in self.jobs)
 
     @property
     def counts(self) -> dict[str, int]:

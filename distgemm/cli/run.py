@@ -69,7 +69,7 @@ def run(
                 write_report(report, runner.summary.to_json())
         finally:
             click.echo(runner.summary)
-    if failed := [job for job in runner.summary.jobs if job.state not in ("done", "skipped")]:
+    if failed := [job for job in runner.summary.jobs if not job.ok]:
         first = next((job for job in failed if job.state == "failed"), failed[0])
         count = format_count(len(failed), "job")
         raise JobFailed(f"{count} did not finish; {first.name}: {first.error or first.state}")

@@ -12,6 +12,7 @@ from distgemm.doctor.facts import Facts
 from distgemm.doctor.findings import PROBLEM, WARNING, Finding
 from distgemm.engine import Engine
 from distgemm.errors import BackendUnavailable
+from distgemm.runtime import gpus
 from distgemm.runtime.connection import open_client
 from distgemm.runtime.link import Link
 from distgemm.version import VERSION
@@ -120,7 +121,7 @@ def _try(found: Examination, engine: Engine) -> None:
     blamed = {where for x in found.findings if x.level == PROBLEM for where in x.where}
     for worker, reason in crew.left_out().items():
         if worker not in blamed:
-            level = WARNING if reason.startswith("no GPU is visible") else PROBLEM
+            level = WARNING if reason == gpus.NONE_VISIBLE else PROBLEM
             found.note(level, worker, f"it is left out: {reason}", "look at its log")
     staging = crew.link.run(facts.try_staging, members, _ANSWER_SECONDS, engine.backend)
     with ThreadPoolExecutor(_MOST_TRIALS) as pool:

@@ -78,7 +78,7 @@ def resolve_output(
     out: Any, spec: Spec, inputs: Sequence[Operand], zarr_format: int | None = None
 ) -> Output:
     path = _local(as_path("out", out)) if isinstance(out, str | os.PathLike) else None
-    if path is not None and _URL.match(path):
+    if path is not None and is_url(path):
         _check_zarr_url("out", path)
         return ZarrUrl(path, spec, zarr_format, inputs)
     if path is not None and _has_metadata(_IN_GROUP.split(path)[0]):
@@ -134,7 +134,7 @@ def _check_zarr_url(name: str, url: str) -> None:
 
 def _at_path(name: str, path: str) -> Operand:
     """A file is known by its contents, and may be followed by `:NAME`."""
-    if _URL.match(path) and not os.path.exists(path):
+    if is_url(path) and not os.path.exists(path):
         _check_zarr_url(name, path)
         return zarr_arrays.opened(name, path)
     ends = [len(path), *(colon.start() for colon in re.finditer(":", path))]

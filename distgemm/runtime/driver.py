@@ -34,7 +34,7 @@ from distgemm.units import printable
 
 _log = logging.getLogger("distgemm")
 
-_TASKS_IN_FLIGHT = 2  # on each worker, so that its pipeline never drains
+TASKS_IN_FLIGHT = 2  # on each worker, so that its pipeline never drains
 _POLL_SECONDS = 0.25
 _MOST_RETRIES = 3  # of one task for one kind of reason, and errors of one worker in a round
 
@@ -190,7 +190,7 @@ class Driver:
         self._emit(event)
 
     def _top_up(self) -> None:
-        for depth in range(_TASKS_IN_FLIGHT):
+        for depth in range(TASKS_IN_FLIGHT):
             for worker, post in self._posts.items():
                 while len(post.flying) == depth and not post.barred:
                     if not post.tasks:

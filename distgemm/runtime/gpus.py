@@ -8,6 +8,8 @@ from typing import Any
 
 from distgemm.backends.table import INSTALL_HINT
 
+NONE_VISIBLE = "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+
 
 def visible(environment: Mapping[str, str]) -> list[str]:
     """The GPUs of this host that `environment` allows, as entries for CUDA_VISIBLE_DEVICES."""
@@ -48,7 +50,7 @@ def inspect(environment: Mapping[str, str], needs: Sequence[str] = ()) -> tuple[
     else:  # without NVML, only the device files tell
         present = setting not in ("", "-1") and bool(glob.glob("/dev/nvidia[0-9]*"))
     if not present:
-        return False, "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        return False, NONE_VISIBLE
     modules = ("cupy", "nvmath", "pynvml", *needs)
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         return True, f"{', '.join(missing)} cannot be imported; {INSTALL_HINT}"

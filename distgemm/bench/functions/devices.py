@@ -57,7 +57,7 @@ class Everywhere:
         self.missing = {  # those that should have had a GPU, with the reason
             worker: reason
             for worker, reason in engine._crew.left_out().items()
-            if not reason.startswith("no GPU is visible")
+            if reason != gpus.NONE_VISIBLE
         }
         members, by_device = engine._crew.members(), dict[str, Place]()
         hosts = self._link.run(socket.gethostname, members, engine._crew.wishes.wait_seconds)
