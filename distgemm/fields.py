@@ -10,6 +10,7 @@ from distgemm.documents import Table
 from distgemm.errors import InvalidInput
 from distgemm.units import nearest, parse_number, shown
 
+_LONGEST_NUMBER = 1000
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "off", "0"), False)
 _MOST_DIGITS = 40
@@ -56,9 +57,9 @@ def truth(name: str, value: Any) -> bool:
 
 
 def number(name: str, value: Any) -> complex:
-    if isinstance(value, str):
+    if isinstance(value, str) and len(value) <= _LONGEST_NUMBER:
         with contextlib.suppress(ValueError):
-            return parse_number(re.sub(r"\s*([-+])\s*", r"\1", value[:1000]))
+            return parse_number(re.sub(r"\s*([-+])\s*", r"\1", value))
     raise InvalidInput(f"{name} is {shown(value)}; give a number such as 2, -0.5, 1e-3 or 1+2j")
 
 

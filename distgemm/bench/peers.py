@@ -13,6 +13,7 @@ import cupy
 import numpy as np
 from distributed import Client
 
+from distgemm.backends.cuda.cublas import library_path
 from distgemm.bench.floor import best_seconds
 from distgemm.dtypes import HostArray
 from distgemm.sparse.block_ell import BlockEll
@@ -68,9 +69,7 @@ def cublas_xt(
 
     With `pinning`, cuBLASXt page-locks the arrays for the length of each call.
     """
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    library = ctypes.CDLL(library_path())
     handle, one, zero = ctypes.c_void_p(), ctypes.c_float(1), ctypes.c_float(0)
 
     def call(name: str, *arguments: Any) -> None:

@@ -147,9 +147,10 @@ def _print(call: "Call", results: "Results", slow: dict[Any, float]) -> list[dic
 def _beside_peer(call: "Call", settings: "Settings", row: dict[str, Any]) -> float:
     import statistics
 
-    from distgemm.bench.functions import on_gpu, peer
+    from distgemm.backends.cuda.cublas import library_path
+    from distgemm.bench.functions import peer
 
-    theirs = peer.microseconds(call, settings, on_gpu.library_path())
+    theirs = peer.microseconds(call, settings, library_path())
     ratio = statistics.median(row["microseconds"]) / theirs
     verdict = "met" if abs(ratio - 1) <= peer.TOLERANCE else "MISSED"
     _line(f"[peer]: {ratio:.3f} times the C program's {theirs:.6g}; {peer.TOLERANCE:.0%} {verdict}")

@@ -58,7 +58,7 @@ def examine(scheduler: str | None, backend: str, workers: int | None) -> Examina
                     PROBLEM, where, str(error), "check the installation, and the limits above"
                 )
     for message in (str(warning.message) for warning in heard):
-        if message.startswith("using CPU workers") and not found.client["gpu_problem"]:
+        if message.startswith("using CPU workers") and not found.problems:  # as above
             found.note(PROBLEM, CLIENT, message, "check the driver with nvidia-smi")
     if found.backend == "cuda":
         working = {name: own for name, own in found.workers.items() if "device" in own}

@@ -45,12 +45,16 @@ class Roads:
         return 1 / min(staged, rates.write_bytes if writing else rates.read_bytes)
 
     def staging_seconds(self, op: Op, traffic_bytes: int) -> float:
-        """Uploads and downloads pass through the host's memory on the same cores."""
+        """Uploads and downloads pass through the host's memory on the same cores.
+
+        While the pipeline fills and drains, those cores work at about half their rate.
+        """
         ports = (*op.inputs, op.output)
         roads = [(self.locations[port.name].road, port.nbytes) for port in ports]
         moving = sum(size for road, size in roads if road is not Road.RESIDENT)
         staged = sum(size for road, size in roads if road in (Road.STAGED, Road.FILE))
-        return traffic_bytes * staged / max(1, moving) / self.workers / self.rates.staging_bytes
+        own = traffic_bytes * staged / max(1, moving) / self.workers
+        return (own + min(own, self.traits.lookahead_bytes)) / self.rates.staging_bytes
 
     def pass_seconds(self, grid: Grid, port: Port, passes: float = 1) -> float:
         """One pass over an operand, where each contiguous run costs something too."""

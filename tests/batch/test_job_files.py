@@ -117,6 +117,7 @@ BAD = [
     ("- {op: gemm, inputs: [a.npy, b.npy]}", "out is missing"),
     ("- gemm", "job 1: it is 'gemm'; give keys"),
     (job(more="alpha: '1,5'"), "alpha is '1,5'; give a number"),
+    (job(more=f"alpha: 0.{'0' * 999}1e1000"), "give a number"),
     (job(more="alpha: 1,5"), "no key '5'"),
     (job(more="alpha: 1 000"), "alpha is '1 000'"),
     (job(more="alpha: "), "alpha is ''"),

@@ -72,9 +72,10 @@ def test_workers_with_other_versions_and_a_cluster_without_tls(tmp_path):
         assert [x.what[:17] for x in empty.findings] == ["it has no worker", "it has no TLS, so"]
         command = [sys.executable, "-m", "dask", "worker", cluster.scheduler_address, "--no-nanny"]
         command += ["--dashboard-address=127.0.0.1:0", "--host=127.0.0.1"]
+        paths = {own: os.pathsep.join([str(own), *sys.path]) for own in tmp_path.iterdir()}
         workers = [
-            subprocess.Popen(command, cwd=path, env=os.environ | {"PYTHONPATH": str(path)})
-            for path in tmp_path.iterdir()
+            subprocess.Popen(command, cwd=own, env=os.environ | {"PYTHONPATH": path})
+            for own, path in paths.items()
         ]
         try:
             wait_until(lambda: len(cluster.scheduler.workers) == 2)

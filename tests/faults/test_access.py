@@ -5,7 +5,6 @@ import json
 import os
 import stat
 import sys
-import tempfile
 import urllib.error
 import urllib.request
 
@@ -65,7 +64,7 @@ def test_credentials_and_shared_memory_are_the_users_alone(engine):
     directory = json.loads(host.cmdline()[-1])["directory"]
     assert stat.S_IMODE(os.stat(directory).st_mode) == 0o700
     shared = [r.path for r in psutil.Process().memory_maps() if "distgemm" in r.path[:20]]
-    shared = [path for path in shared if not path.startswith(tempfile.gettempdir())]
+    shared = [path for path in shared if "/built" not in path]  # the benchmark's C loop
     assert shared and all(path.startswith("/memfd:") for path in shared), "it has no name to open"
 
 

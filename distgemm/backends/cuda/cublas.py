@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from cuda.pathfinder import load_nvidia_dynamic_lib
 from nvmath.bindings import cublas
 
 from distgemm import dtypes
@@ -26,6 +27,10 @@ _TYPED = {
 }
 # (0, 1) in each type that alpha and beta can have. cuBLAS reads them through pointers.
 _SCALARS = {dtype: np.array([0, 1], dtype) for dtype in (*_TYPED, dtypes.INT32)}
+
+
+def library_path() -> str:
+    return str(load_nvidia_dynamic_lib("cublas").abs_path)
 
 
 class Cublas:

@@ -4,18 +4,14 @@ import ctypes
 
 import cupy
 import numpy as np
-from cuda.pathfinder import load_nvidia_dynamic_lib
 from nvmath.bindings import cublas
 
 from distgemm import dtypes
+from distgemm.backends.cuda.cublas import library_path
 from distgemm.bench.functions import native
 from distgemm.bench.functions.calls import Call
 from distgemm.dtypes import HostArray
 from distgemm.errors import DoesNotFit, JobFailed
-
-
-def library_path() -> str:
-    return str(load_nvidia_dynamic_lib("cublas").abs_path)
 
 
 class GpuCaller:
