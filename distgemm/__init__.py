@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from distgemm.batch.summary import Summary
     from distgemm.dtypes import Spec
     from distgemm.engine import Engine, Plan
-    from distgemm.events import Report
     from distgemm.functions import (
         conv,
         conv_integer,
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
         matmul_integer,
         spmm,
     )
+    from distgemm.report import Report
     from distgemm.resident import Resident
     from distgemm.runtime.job import Job
     from distgemm.sparse.block_ell import BlockEll
@@ -67,7 +67,7 @@ _MODULES = {
     "Engine": "engine",
     "Job": "runtime.job",
     "Plan": "engine",
-    "Report": "events",
+    "Report": "report",
     "Resident": "resident",
     "Spec": "dtypes",
     "Summary": "batch.summary",

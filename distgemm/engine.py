@@ -17,25 +17,37 @@ from distgemm import limits, signals
 from distgemm.chunks import Chunks
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import DoesNotFit, InvalidInput
-from distgemm.events import Listener, Report
+from distgemm.events import Listener
 from distgemm.formats.table import resolve_output
 from distgemm.locations import Location
+from distgemm.monitor import record
 from distgemm.monitor.progress import ProgressBar, is_terminal
 from distgemm.operations import Operations
 from distgemm.ops.spmm import Spmm
 from distgemm.planning import plan as planning
+from distgemm.planning import sheets
 from distgemm.planning.planner import plan_within
-from distgemm.request import RUN_OPTIONS, Request, is_sparse, make_request, resolve_operand
+from distgemm.report import Report
+from distgemm.request import (
+    RUN_OPTIONS,
+    Request,
+    described,
+    is_sparse,
+    make_request,
+    resolve_operand,
+)
 from distgemm.resident import Resident, ResidentOperand, pieces_of
 from distgemm.runtime.connection import connect
 from distgemm.runtime.crew import Wishes
 from distgemm.runtime.execution import Execution, Kept
+from distgemm.runtime.feed import Feed
 from distgemm.runtime.job import Job, Work
 from distgemm.runtime.lifetime import Lifetime
 from distgemm.runtime.transfers import LEAST_HOST_BYTES
 from distgemm.storage.allocation import check_fits, shared_array
-from distgemm.storage.operands import Operand
+from distgemm.storage.operands import Operand, as_path
 from distgemm.storage.outputs import Output
+from distgemm.storage.replacing import write_text
 from distgemm.units import GiB, MiB, format_bytes, parse_bytes, parse_count, shown
 
 BACKENDS = ("auto", "cuda", "cpu")
@@ -57,6 +69,7 @@ class Engine(Operations):
         wait_seconds: How long to wait for workers, at the start and when all have been lost.
         protocol: Dask's protocol in an embedded cluster: "tcp", which is under TLS, or "ucx".
         silence_seconds: How long a worker may be silent before it is given up.
+        monitor: Whether jobs are timed stage by stage, and shown on the dashboard.
     """
 
     def __init__(
@@ -70,13 +83,23 @@ class Engine(Operations):
         wait_seconds: float = 120,
         protocol: str | None = None,
         silence_seconds: float = 25,
+        monitor: bool = True,
     ) -> None:
         wishes = _wishes(
-            backend, workers, memory_limit, host_memory_limit, wait_seconds, silence_seconds
+            backend,
+            workers,
+            memory_limit,
+            host_memory_limit,
+            wait_seconds,
+            silence_seconds,
+            monitor,
         )
         self.last_report: Report | None = None
         with contextlib.ExitStack() as cleanup:
             self._crew = connect(cluster, wishes, protocol, cleanup)
+            self._feed = Feed(self._crew) if monitor else None
+            if self._feed is not None:
+                cleanup.callback(self._feed.close)
             self._lifetime = Lifetime(self, cleanup.pop_all())
 
     @property
@@ -87,6 +110,15 @@ class Engine(Operations):
     def backend(self) -> str:
         """The back end in use: "cuda" or "cpu"."""
         return self._crew.backend
+
+    @property
+    def dashboard_url(self) -> str | None:
+        """The address of the distgemm page. None without `monitor`, or if the scheduler refuses."""
+        return None if self._feed is None else self._feed.url
+
+    def save_dashboard(self, path: "str | os.PathLike[str]") -> None:
+        """Write this engine's recent jobs as one HTML file. The engine may have been closed."""
+        write_text("path", as_path("path", path), self._recorded())
 
     def submit(self, op: str, /, *operands: Any, **options: Any) -> Job:
         """Start an operation and return at once. Bad input is raised here."""
@@ -156,6 +188,15 @@ class Engine(Operations):
     def _id(self) -> str:
         return self._crew.engine
 
+    @property
+    def _watchers(self) -> list[Listener]:
+        return [] if self._feed is None else [self._feed]
+
+    def _recorded(self, **extras: Any) -> str:
+        if self._feed is None:
+            raise InvalidInput("this engine has recorded nothing; start one with monitor=True")
+        return self._feed.look(partial(record.html_of, **extras))
+
     def _plan(self, request: Request, result: Location) -> planning.Plan:
         self._check(request.residents)
         hardware, locations = self._crew.hardware(), request.locations(result)
@@ -213,7 +254,10 @@ class Engine(Operations):
             listeners.append(ProgressBar(0 if expected_long else _LONG_JOB_SECONDS))
         options = {"tasks": request.tasks, "verify": request.verifies}
         do = partial(Execution.compute, plan=plan, inputs=inputs, output=output, options=options)
-        return Job(self._crew, Work(op.name, plan.tasks, inputs, do, plan), request.name, listeners)
+        work = Work(
+            op.name, plan.tasks, inputs, do, plan, operands=request.described(plan.locations)
+        )
+        return Job(self._crew, work, request.name, [*listeners, *self._watchers])
 
     def _kept(self, size: int, sparse: Any = None) -> Kept:
         if self._crew.dedicated:  # an embedded cluster spills to this host's memory, and no further
@@ -240,13 +284,16 @@ class Engine(Operations):
 
     def _aside(self, work: Work) -> Any:
         """A job that is not one of the caller's operations, and so leaves `last_report` alone."""
-        job = Job(self._crew, work, None, ())
+        job = Job(self._crew, work, None, self._watchers if work.tasks else ())
         self._see_through(job, remembered=False)
         return job.result()
 
     def _copy(self, name: str, source: Operand, chunks: Chunks, output: Output | Kept) -> Any:
         do = partial(Execution.copy, name=name, inputs=[source], chunks=chunks, output=output)
-        return self._aside(Work(name, chunks.count, [source], do))
+        ends = {"a": source.location, "out": output.location}
+        operands = [described(key, source.spec, place) for key, place in ends.items()]
+        layout = [sheets.of_chunks(chunks)]
+        return self._aside(Work(name, chunks.count, [source], do, operands=operands, sheets=layout))
 
     def _get(self, source: ResidentOperand, out: Any) -> Any:
         self._check()
@@ -267,7 +314,9 @@ class Engine(Operations):
     ) -> None:
         self._check()
         do = partial(Execution.compute, plan=plan, inputs=inputs, output=output)
-        self._aside(Work(plan.op.name, 1, inputs, do, plan, turn))
+        ports = (*plan.op.inputs, plan.op.output)
+        operands = [described(port.name, port, plan.locations[port.name]) for port in ports]
+        self._aside(Work(plan.op.name, 1, inputs, do, plan, turn, operands))
 
 
 @dataclass(frozen=True, repr=False)
@@ -306,6 +355,7 @@ def _wishes(
     host_memory_limit: Any,
     wait_seconds: Any,
     silence_seconds: Any,
+    monitor: Any,
 ) -> Wishes:
     if backend not in BACKENDS:
         raise InvalidInput(f"backend is {shown(backend)}; choose one of {', '.join(BACKENDS)}")
@@ -315,6 +365,8 @@ def _wishes(
         raise InvalidInput(
             f"silence_seconds is {shown(silence_seconds)}; give a number from 1 to 86400"
         )
+    if not isinstance(monitor, bool | np.bool_):
+        raise InvalidInput(f"monitor is {shown(monitor)}; give True or False")
     host_bytes = None
     if host_memory_limit is not None:
         host_bytes = parse_bytes("host_memory_limit", host_memory_limit)
@@ -330,4 +382,5 @@ def _wishes(
         host_memory_bytes=host_bytes,
         wait_seconds=float(wait_seconds),
         silence_seconds=float(silence_seconds),
+        monitored=bool(monitor),
     )

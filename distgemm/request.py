@@ -1,9 +1,10 @@
 """A call's arguments, checked and sorted into an operation, its operands and its options."""
 
+import functools
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -12,10 +13,11 @@ import numpy as np
 from distgemm import limits
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput
+from distgemm.events import Described
 from distgemm.formats.dask_arrays import DaskOperand
 from distgemm.formats.table import resolve, resolve_output
 from distgemm.locations import Location, Locations
-from distgemm.ops.base import Op
+from distgemm.ops.base import Op, Port
 from distgemm.ops.pattern import Pattern, SparseSpec
 from distgemm.ops.spmm import Spmm
 from distgemm.ops.table import operation
@@ -37,6 +39,7 @@ class Request:
     operands: Mapping[str, Operand]  # of those that came with data
     keywords: Mapping[str, Any]  # all but the operands
     tasks: int
+    paths: Mapping[str, str] = field(default_factory=dict)  # of what was given by a path
 
     @property
     def name(self) -> str | None:
@@ -75,6 +78,11 @@ class Request:
         found = ((name, operand.location) for name, operand in self.operands.items())
         return Locations((*found, (self.op.output.name, result)), alone=self.is_lazy)
 
+    def described(self, locations: Locations) -> list[Described]:
+        """The operands as they were given, and then the result."""
+        specs: dict[str, Spec | Port] = {**self.specs, "out": self.op.output}
+        return [described(k, spec, locations[k], self.paths.get(k)) for k, spec in specs.items()]
+
     def inputs(self) -> list[Operand]:
         """The operands that the operation reads, in its order."""
         for port in self.op.inputs:
@@ -91,6 +99,16 @@ class Request:
         return resolve_output(
             out, spec, list(self.operands.values()) if out is None else read, form
         )
+
+
+def described(
+    name: str, spec: Spec | Port, location: Location, path: str | None = None
+) -> Described:
+    dtype, road = _name_of(spec.dtype), "file" if path else location.road.value
+    return Described(name=name, shape=spec.shape, dtype=dtype, road=road, path=path)
+
+
+_name_of = functools.cache(str)  # NumPy takes microseconds over it
 
 
 def resolve_operand(name: str, value: Any) -> Operand:
@@ -167,6 +185,11 @@ def make_request(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any
         operands=operands,
         keywords=rest,
         tasks=1 if tasks is None else parse_count("tasks", tasks, most=MOST_TASKS),
+        paths={
+            key: os.fsdecode(value)
+            for key in (*operand_names, "out")
+            if isinstance(value := given.get(key, keywords.get(key)), str | os.PathLike)
+        },
     )
 
 

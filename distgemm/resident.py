@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from distgemm import notebook
 from distgemm.chunks import Chunks
 from distgemm.dtypes import DType, HostArray, Spec
 from distgemm.errors import DoesNotFit, InvalidInput
@@ -17,11 +18,12 @@ from distgemm.runtime.claims import Holding
 from distgemm.runtime.lineage import MOST_DEPTH, Lineage
 from distgemm.storage.base import Access, Store
 from distgemm.storage.operands import Desk, Operand, Source
-from distgemm.units import GiB, MiB, format_bytes, format_shape
+from distgemm.units import GiB, MiB, format_bytes, format_count, format_shape
 
 # A GPU multiplies a large piece where it lies. On a host, Dask spills and moves small ones best.
 _PIECE_BYTES = {"cuda": GiB, "cpu": 64 * MiB}
 _LEAST_SPREAD_BYTES = MiB  # for each worker
+_LISTED_WORKERS = 8
 
 
 class Resident:
@@ -84,6 +86,18 @@ class Resident:
         state = "freed" if self._holding.freed else format_bytes(self.nbytes)
         kind = " sparse" if self._sparse else ""
         return f"<Resident: {format_shape(self.shape)} {self.dtype}{kind}, {state}>"
+
+    def _repr_html_(self) -> str:
+        held, pieces = self._holding.bytes_by_worker, self._holding.store.chunks.count
+        rows = {"shape": format_shape(self.shape), "type": str(self.dtype), "size": "freed"}
+        if not self._holding.freed:
+            rows["size"] = (
+                f"{format_bytes(self.nbytes)}, in {format_count(pieces, 'piece')} on "
+                f"{format_count(len(held), 'worker')}"
+            )
+        listed = [] if self._holding.freed else sorted(held.items())[:_LISTED_WORKERS]
+        bars = {worker: (size / max(1, self.nbytes), format_bytes(size)) for worker, size in listed}
+        return notebook.card("Sparse Resident" if self._sparse else "Resident", rows, bars)
 
     def _operand(self, name: str) -> "ResidentOperand":
         return ResidentOperand(name, self._engine, self._holding)

@@ -32,6 +32,9 @@ class CpuMark:
     def wait(self) -> None:
         pass
 
+    def is_reached(self) -> bool:
+        return True
+
     def seconds_since(self, earlier: "CpuMark") -> float:
         return self.seconds - earlier.seconds
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import math
 import os
 import queue
 import threading
@@ -25,6 +26,8 @@ from distgemm.errors import (
     JobCancelled,
 )
 from distgemm.events import Event, JobResumed, TaskDone
+from distgemm.monitor import record
+from distgemm.monitor.board import Board
 from distgemm.runtime.dispatch import Cancellation
 from distgemm.runtime.driver import TASKS_IN_FLIGHT
 from distgemm.runtime.job import Job
@@ -34,6 +37,7 @@ from distgemm.units import parse_count, shown
 MOST_PARALLEL = 256
 _PARALLEL = (4, 64)  # the bounds of the default
 _POLL_SECONDS = 0.1
+_MOST_RECORDED = 10_000  # jobs
 
 
 def run_jobs(
@@ -89,6 +93,7 @@ class Runner:
         self._cancellation = Cancellation()  # of all jobs
         self._floor = threading.Lock()
         self._lost = False  # whether the cluster has gone
+        self._submitted: set[Entry] = set()
 
     @property
     def is_needed(self) -> bool:
@@ -97,6 +102,8 @@ class Runner:
     def run(self, engine: Engine) -> None:
         """However it ends, no job is still writing, and `summary` is up to date."""
         self._engine, self._start = engine, time.perf_counter()
+        if engine._feed is not None:
+            engine._feed.remember(min(len(self._awaited), _MOST_RECORDED))
         workers = len(engine._crew.members())
         most = self._parallel or min(max(2 * workers, _PARALLEL[0]), _PARALLEL[1])
         with self._display:
@@ -115,6 +122,18 @@ class Runner:
                 raise
             finally:
                 self.summary.seconds = self._now()
+
+    def page(self) -> str:
+        """The dashboard's views of the run, with the jobs that never came to the engine."""
+        unrun = [
+            {"name": own.name, "op": own.op, "state": own.state, "error": own.error}
+            for entry, own in self._outcomes.items()
+            if entry not in self._submitted
+        ]
+        title = os.path.basename(self.summary.file)
+        if self._submitted:
+            return self._engine._recorded(title=title, unrun=unrun)
+        return record.html_of(Board(math.inf), title, unrun)
 
     def _now(self) -> float:
         return time.perf_counter() - self._start
@@ -168,9 +187,11 @@ class Runner:
         hearers = [floor.hear, *self._display.listeners()]
         job = engine._job(self.agenda.request(entry), hearers=hearers)
         job._execution.cancellation = self._cancellation
+        self._submitted.add(entry)
         with floor.held_by(job, self._cancellation):
-            outcome.started = self._now()
-            self._display.began(job)
+            if not self._cancellation.requested:  # or else the job only ends
+                outcome.started = self._now()
+                self._display.began(job)
             engine._see_through(job)
         job.result()
         outcome.report = job.report
@@ -190,8 +211,7 @@ class _Floor:
     def held_by(self, job: Job, cancellation: Cancellation) -> Iterator[None]:
         assert job.plan is not None
         self._left, self._tail = job.plan.tasks, TASKS_IN_FLIGHT * job.plan.hardware.workers
-        while self._left > self._tail and not self._held:
-            cancellation.check()
+        while self._left > self._tail and not self._held and not cancellation.requested:
             self._held = self._lock.acquire(timeout=_POLL_SECONDS)
         try:
             yield

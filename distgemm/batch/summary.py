@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from distgemm.events import Report
+from distgemm.report import Report
 from distgemm.units import format_count, format_seconds, format_table
 
 STATES = ("done", "skipped", "failed", "blocked", "stopped", "pending")

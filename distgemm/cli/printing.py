@@ -1,7 +1,8 @@
 """Messages and report files. Standard output is kept for results."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import click
 
@@ -13,12 +14,17 @@ def tell(message: str) -> None:
     click.echo(printable(message), err=True)
 
 
-def check_report_path(path: str, others: Iterable[object] = ()) -> None:
+def is_html(path: str) -> bool:
+    return path.lower().endswith((".html", ".htm"))
+
+
+def check_report_path(path: str, others: Iterable[object] = (), html: bool = False) -> None:
     """Refuse a bad path before the work that it would report on."""
     from distgemm.storage.replacing import check_writable
 
-    if not path or os.path.isdir(path) or path.lower().endswith((".html", ".htm")):
-        raise InvalidInput(f"--report is {path!r}; give the name of a JSON file")
+    if not path or os.path.isdir(path) or (is_html(path) and not html):
+        kinds = "JSON or HTML" if html else "JSON"
+        raise InvalidInput(f"--report is {path!r}; give the name of a {kinds} file")
     real = os.path.realpath(path)
     files = (os.path.realpath(other) for other in others if isinstance(other, str))
     if any(
@@ -27,6 +33,25 @@ def check_report_path(path: str, others: Iterable[object] = ()) -> None:
         raise InvalidInput(f"--report {path} is also an operand or the output; choose another path")
     if os.path.isfile(path) or not os.path.exists(path):  # not a device such as /dev/stdout
         check_writable("--report", path)
+
+
+@contextlib.contextmanager
+def pages_written(paths: Iterable[str], render: Callable[[], str]) -> Iterator[None]:
+    """The HTML reports among `paths`, however the block ends. Its own error comes first."""
+
+    def write() -> None:
+        for path in filter(is_html, paths):
+            write_report(path, render())
+
+    try:
+        yield
+    except BaseException:
+        try:
+            write()
+        except Exception as error:
+            tell(f"distgemm: warning: {error}")
+        raise
+    write()
 
 
 def write_report(path: str, text: str) -> None:

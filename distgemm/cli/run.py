@@ -1,12 +1,13 @@
 """`distgemm run`."""
 
+import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from distgemm.cli import options
-from distgemm.cli.printing import check_report_path, tell, write_report
+from distgemm.cli.printing import check_report_path, is_html, pages_written, tell, write_report
 from distgemm.errors import InvalidInput, JobFailed
 from distgemm.units import format_count, format_table
 
@@ -25,7 +26,11 @@ if TYPE_CHECKING:
 )
 @click.option("--force", is_flag=True, help="Run also the jobs that are finished and unchanged.")
 @click.option(
-    "--report", metavar="FILE", help="Where to write the JSON report. By default JOBS.report.json."
+    "--report",
+    metavar="FILE",
+    multiple=True,
+    help="Where to write the JSON report, by default JOBS.report.json. A FILE that ends in .html "
+    "gets the dashboard's views as well. May be repeated.",
 )
 @click.option("--dry-run", is_flag=True, help="Check the file, and list what would run.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only the summary, errors and warnings.")
@@ -34,7 +39,7 @@ def run(
     scheduler: str | None,
     parallel: int | None,
     force: bool,
-    report: str | None,
+    report: tuple[str, ...],
     dry_run: bool,
     quiet: bool,
     **flags: Any,
@@ -48,7 +53,7 @@ def run(
     from distgemm.engine import Engine
 
     agenda = Agenda(file, force)
-    report = _report_path(agenda, report)
+    reports = _report_paths(agenda, report)
     if dry_run:
         click.echo(_listing(agenda))
         return
@@ -60,13 +65,16 @@ def run(
         tell(f"{format_count(len(agenda.finished), 'job')} finished and unchanged")
     engine = Engine(scheduler, **settings) if runner.is_needed else None
     try:
-        if engine is not None:
-            with engine:
+        with pages_written(reports, runner.page), engine or contextlib.nullcontext():
+            if engine is not None:
+                if engine.dashboard_url and not quiet:
+                    tell(f"dashboard: {engine.dashboard_url}")
                 runner.run(engine)
     finally:
         try:
-            if report is not None:
-                write_report(report, runner.summary.to_json())
+            for path in reports:
+                if not is_html(path):
+                    write_report(path, runner.summary.to_json())
         finally:
             click.echo(runner.summary)
     if failed := [job for job in runner.summary.jobs if not job.ok]:
@@ -75,20 +83,19 @@ def run(
         raise JobFailed(f"{count} did not finish; {first.name}: {first.error or first.state}")
 
 
-def _report_path(agenda: "Agenda", given: str | None) -> str | None:
+def _report_paths(agenda: "Agenda", given: tuple[str, ...]) -> tuple[str, ...]:
     file = agenda.file
     others = [file.path, *(path for x in file.entries for path in (x.out, *x.paths.values()))]
-    if given is not None:
-        check_report_path(given, others)
+    for path in given:
+        check_report_path(path, others, html=True)
+    if not file.is_stored or not all(map(is_html, given)):
         return given
-    if not file.is_stored:
-        return None
     try:
         check_report_path(path := f"{os.path.splitext(file.path)[0]}.report.json", others)
     except InvalidInput as error:
-        tell(f"distgemm: warning: there will be no report: {error}")
-        return None
-    return path
+        tell(f"distgemm: warning: there will be no JSON report: {error}")
+        return given
+    return (*given, path)
 
 
 def _listing(agenda: "Agenda") -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from distgemm.cli import options
-from distgemm.cli.printing import check_report_path, tell, write_report
+from distgemm.cli.printing import check_report_path, is_html, pages_written, tell, write_report
 
 job_options = options.together(
     [
@@ -22,7 +22,13 @@ job_options = options.together(
         ),
         click.option("--name", help="A label for the progress bar and the report."),
         options.engine,
-        click.option("--report", metavar="FILE", help="Write the report, or the plan, as JSON."),
+        click.option(
+            "--report",
+            metavar="FILE",
+            multiple=True,
+            help="Write the report or the plan as JSON, or as a page if FILE ends in .html. "
+            "May be repeated.",
+        ),
         click.option("--dry-run", is_flag=True, help="Print the plan, and compute nothing."),
         click.option("--progress", is_flag=True, help="Show progress even without a terminal."),
         click.option("-q", "--quiet", is_flag=True, help="Print only errors and warnings."),
@@ -40,7 +46,7 @@ def check_out(out: str | None, dry_run: bool) -> None:
 def run(
     op: str,
     operands: Sequence[Any],
-    report: str | None,
+    report: Sequence[str],
     dry_run: bool,
     progress: bool,
     quiet: bool,
@@ -49,6 +55,7 @@ def run(
     check_out(flags["out"], dry_run)
     if flags.get("beta") and operands[-1] is None:
         tell("distgemm: warning: --beta has no effect without C")
+    from distgemm import notebook
     from distgemm.engine import Engine
     from distgemm.request import make_request
 
@@ -59,21 +66,26 @@ def run(
     request = make_request(op, operands, keywords)
     if "out" in keywords:
         request.output()
-    if report is not None:
-        files = [flags[key] for key in flags if key == "out" or key in request.specs]
-        check_report_path(report, [*operands, *files])
+    files = [flags[key] for key in flags if key == "out" or key in request.specs]
+    for path in report:
+        check_report_path(path, [*operands, *files], html=True)
 
     with Engine(*settings, protocol=protocol) as engine:
         if dry_run:
             plan = engine.plan(op, *operands, **keywords)
-            click.echo(plan)
+            with pages_written(report, lambda: notebook.document(plan._repr_html_())):
+                click.echo(plan)
             summary = plan.to_json()
         else:
-            shown = False if quiet else progress or None
-            getattr(engine, op)(*operands, **keywords, progress=shown)
+            if engine.dashboard_url and not quiet:
+                tell(f"dashboard: {engine.dashboard_url}")
+            with pages_written(report, engine._recorded):
+                shown = False if quiet else progress or None
+                getattr(engine, op)(*operands, **keywords, progress=shown)
             assert engine.last_report is not None
             summary = engine.last_report.to_json()
             if not quiet:
                 tell(str(engine.last_report))
-    if report is not None:
-        write_report(report, summary)
+    for path in report:
+        if not is_html(path):
+            write_report(path, summary)

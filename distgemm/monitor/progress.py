@@ -63,6 +63,8 @@ class ProgressBar:
                 elif self._bar is not None:
                     self._bar.stop()
                 return
+            case _:
+                return
         seconds = time.perf_counter() - self._start
         if seconds < self._delay_seconds:
             return

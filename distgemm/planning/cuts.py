@@ -134,6 +134,19 @@ class Order:
         row, column = (along, first + line) if self.side else (first + line, along)
         return grid.box(batch, row, column)
 
+    def number(self, sides: tuple[int, int], batch: int, row: int, column: int) -> int:
+        """The inverse of `locate`."""
+        lines, length = sides[self.side], sides[1 - self.side]
+        line, along = (column, row) if self.side else (row, column)
+        first, line = line - line % self.band, line % self.band
+        height = min(self.band, lines - first)
+        ramp, shell = min(self.ramp, height, length), max(line, along)
+        if shell < ramp:
+            number = shell * shell + (along if along < shell else shell + line)
+        else:
+            number = line * ramp + along if along < ramp else along * height + line
+        return (batch * lines + first) * length + number
+
 
 @dataclass(frozen=True)
 class Cuts:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Self
 
+from distgemm import notebook
 from distgemm.chunks import Chunks
 from distgemm.geometry import Shape, round_up, shape_of
 from distgemm.locations import IN_MEMORY, Locations, Road
@@ -151,6 +152,15 @@ class Plan:
         return json.dumps(self.to_dict(), indent=2)
 
     def __str__(self) -> str:
+        rows = self._rows()
+        width = max(map(len, rows))
+        lines = (f"  {label:<{width}}  {text}" for label, text in rows.items())
+        return "\n".join((f"Plan for {self.op.name}", *lines))
+
+    def _repr_html_(self) -> str:
+        return notebook.card(f"Plan for {self.op.name}", self._rows())
+
+    def _rows(self) -> dict[str, str]:
         op, grid, hardware = self.op, self.cuts.grid, self.hardware
         batch, m, n, k = op.product(op.space, op.depth)
         tile = shape_of(op.region(op.output, tuple(map(range, grid.tile)), range(0)))
@@ -177,9 +187,7 @@ class Plan:
             rows["workers"] += f"; the busiest has {self.balance:.2f} of the mean work"
         if self.split:
             rows["tasks"] += f", for each of {len(self.parts)} parts of K"
-        width = max(map(len, rows))
-        lines = (f"  {label:<{width}}  {text}" for label, text in rows.items())
-        return "\n".join((f"Plan for {op.name}", *lines))
+        return rows
 
 
 @lru_cache(maxsize=512)

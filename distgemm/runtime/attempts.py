@@ -10,12 +10,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeAlias
 
 from distgemm.errors import JobCancelled
-from distgemm.events import Usage
+from distgemm.events import Reading, Usage
 from distgemm.runtime.lease import Lease
 from distgemm.runtime.pipeline import Caller, Pipeline
+from distgemm.runtime.tracing import Tracer
 
 Spans: TypeAlias = Sequence[Sequence[int]]  # where each run of tiles starts and stops
 
@@ -31,9 +33,11 @@ class Attempts:
         lease: Lease,
         tell: Callable[..., None],
         check_device: Callable[[str], None],
+        read: Callable[[], Reading],
     ) -> None:
         self._pipeline, self._lease = pipeline, lease
         self._tell, self._check_device = tell, check_device
+        self.traced, self._clock, self._read = False, pipeline.stages.uploads.clock(), read
         self._pool = ThreadPoolExecutor(_MOST_BEGUN, "distgemm-attempt")
         self._begun: dict[int, Future[Usage | BaseException]] = {}
         self._lock = threading.Lock()
@@ -72,7 +76,7 @@ class Attempts:
         on_issued: Callable[[], None] = lambda: None,
         is_wanted: Callable[[], bool] = lambda: True,
     ) -> Usage:
-        order = pickle.loads(payload)
+        order, tracer = pickle.loads(payload), Tracer(self._clock if self.traced else None)
 
         def permit(stop: threading.Event) -> None:
             while is_wanted() and not stop.is_set():
@@ -86,10 +90,13 @@ class Attempts:
 
         runs = [range(*span) for span in spans]
         try:
-            usage = self._pipeline.run(order, runs, Caller(on_issued, permit, report))
+            usage = self._pipeline.run(order, runs, Caller(on_issued, permit, report, tracer))
         except Exception:
             self._check_device(order.job)
             raise
+        if trace := tracer.finish():
+            trace["reading"] = self._read()
+            usage = replace(usage, trace=trace)
         if self._pipeline.is_near_client:  # which so hears some milliseconds before Dask tells it
             self._tell(order.job, "done", attempt, list(vars(usage).values()))
         return usage

@@ -46,6 +46,7 @@ class Wishes:
     host_memory_bytes: int | None
     wait_seconds: float
     silence_seconds: float
+    monitored: bool
 
 
 class Crew:
@@ -105,6 +106,10 @@ class Crew:
         except BackendUnavailable as error:
             raise ClusterLost(str(error)) from None
         return self._members.copy()
+
+    def known(self) -> list[str]:
+        """The members as last seen."""
+        return list(self._members)
 
     def expected(self) -> int:
         """How many workers there are, with those that a nanny is restarting."""
@@ -317,6 +322,7 @@ class Crew:
                 self.wishes.host_memory_bytes,
                 survey.dask_limit_bytes,
                 self.wishes.silence_seconds,
+                self.wishes.monitored,
             )
         return settings
 

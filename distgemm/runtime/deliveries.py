@@ -14,6 +14,7 @@ from distgemm.dtypes import HostArray
 from distgemm.geometry import Box, index, relative
 from distgemm.ops.projection import Verdict
 from distgemm.runtime.examiner import Examiner
+from distgemm.runtime.tracing import Tracer
 from distgemm.runtime.transfers import Transfer
 from distgemm.runtime.workspace import OutputSlot, Stages, Workspace
 from distgemm.storage.arrays import ArrayAccess
@@ -51,11 +52,12 @@ class Deliveries:
         accesses: Sequence[Access],
         examiner: Examiner,
         report: Callable[[list[int]], None] | None,
+        tracer: Tracer,
     ) -> None:
         """`accesses` are the sources and then the sink. `report` hears of written tiles."""
         self._stages, self._workspace = stages, workspace
         *self._sources, self._sink = accesses
-        self._examiner, self._report = examiner, report
+        self._examiner, self._report, self._tracer = examiner, report, tracer
         self._reports: deque[Future[None]] = deque()
         self._unreported: list[int] = []
         self._reported = 0.0
@@ -89,8 +91,8 @@ class Deliveries:
     def _send(self, portion: Portion, end: Mark) -> Transfer:
         tile, downloads = portion.tile, self._stages.downloads
         if tile.room is None:
-            stop = self._workspace.stop
-            return downloads.start(self._sink, portion.region, portion.array, end, stop)
+            stop, tracer = self._workspace.stop, self._tracer
+            return downloads.start(self._sink, portion.region, portion.array, end, stop, tracer)
         return downloads.hand_over(self._sink, tile.region, end) if portion.last else Transfer()
 
     def _examine(self, portion: Portion, end: Mark) -> Transfer:

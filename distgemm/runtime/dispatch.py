@@ -36,6 +36,10 @@ class Cancellation:
         for news in self._listening.copy():
             news.put(None)
 
+    @property
+    def requested(self) -> bool:
+        return self._requested
+
     def check(self) -> None:
         if self._status:
             raise SystemExit(self._status)

@@ -23,7 +23,7 @@ from distgemm.errors import (
     WorkerUnfit,
     WrongResult,
 )
-from distgemm.events import Listener, TaskDone, TaskLost, Usage
+from distgemm.events import Listener, TaskDone, TaskLost, TaskSent, Usage
 from distgemm.runtime.courier import Courier
 from distgemm.runtime.crew import Crew
 from distgemm.runtime.dispatch import Attempt, Cancellation, Dispatch, News
@@ -208,6 +208,7 @@ class Driver:
         more = len(self._round.tasks) > len(self._posts)
         post.flying.append(Attempt(task, worker, post.profile.token, payload, spans, more))
         self._dispatch.send(post.flying[-1], head_start=len(post.flying) == 1)
+        self._emit(TaskSent(self._job, task, worker))
 
     def _stolen(self, idle: bool) -> list[int]:
         """Last first. A busy worker leaves a last task to its owner, who has its panels."""

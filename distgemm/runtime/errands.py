@@ -59,6 +59,12 @@ async def close_station(engine: str, dask_worker: Any) -> None:
     await Stations.of(dask_worker).vacate(engine)
 
 
+def set_monitored(engine: str, on: bool, dask_worker: Any) -> None:
+    stations = Stations.of(dask_worker)
+    stations.watch(None)
+    stations[engine].monitor(on)
+
+
 async def cancel_job(engine: str, job: str, dask_worker: Any) -> None:
     if station := Stations.of(dask_worker).get(engine):
         await asyncio.to_thread(station.pipeline.cancel, job)

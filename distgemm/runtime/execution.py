@@ -17,6 +17,7 @@ from distgemm.journal.journal import Journal
 from distgemm.journal.plans import describe
 from distgemm.locations import Location, Road
 from distgemm.ops import parts
+from distgemm.planning import sheets
 from distgemm.planning.plan import Plan
 from distgemm.runtime.claims import Claimed, Claims, Holding, claim
 from distgemm.runtime.crew import Crew
@@ -210,7 +211,10 @@ class Execution:
             batch.follow(partial(ledger.note, part))
             products.skip(batch, ledger.tilings[part], ledger.counted[part])
         if tiles := sum(map(len, ledger.counted)):
-            self._emit(JobResumed(self._job, plan.tasks, len(products.done), tiles))
+            done = list(products.done)
+            self._emit(
+                JobResumed(self._job, plan.tasks, len(done), tiles, sheets.of_plan(plan), done)
+            )
         with journal.saving(getattr(getattr(sink, "lent", sink), "grain", None)):
             yield
 

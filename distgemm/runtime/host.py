@@ -7,7 +7,6 @@ ends when its standard input closes or its parent dies.
 
 import asyncio
 import contextlib
-import importlib.util
 import json
 import os
 import resource
@@ -25,9 +24,11 @@ import dask
 from dask.system import cpu_count
 from distributed import Nanny, Scheduler, SchedulerPlugin
 from distributed.scheduler import DEFAULT_EXTENSIONS
+from tornado import web
 
 # The scheduler unpickles each task, and so would import this during the first job.
 import distgemm.runtime.errands  # noqa: F401
+from distgemm.monitor import server
 from distgemm.runtime import credentials, tls
 from distgemm.runtime.embedded import LOOPBACK, Layout
 from distgemm.runtime.latency import send_at_once
@@ -87,6 +88,26 @@ class _NamelessSemaphores(SchedulerPlugin):
             _unlink_semaphores()
 
 
+class _DasksPages(web.Application):
+    """Loads them when one is first asked for, since Bokeh would add a second to every start."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        to_ours = {"url": server.NAME, "permanent": False}
+        super().__init__([("/(?:status)?", web.RedirectHandler, to_ours)])
+        self._scheduler = scheduler
+
+    def find_handler(self, request: Any, **keywords: Any) -> Any:
+        scheduler, application = self._scheduler, self._scheduler.http_application
+        try:
+            from distributed.dashboard.scheduler import connect
+        except ImportError:
+            return super().find_handler(request, **keywords)
+        application.applications.remove(self)
+        connect(application, scheduler.http_server, scheduler, prefix="/")
+        server.link_from_navigation(scheduler)
+        return application.find_handler(request, **keywords)
+
+
 def _unlink_semaphores() -> None:
     """A nanny's have names for its worker to open them by, which a kill would leave behind."""
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as regions:
@@ -138,7 +159,7 @@ def _scheduler(layout: Layout, protocol: str, security: Any, names: list[str]) -
         port=layout.port,
         protocol=protocol,
         security=security,
-        dashboard=importlib.util.find_spec("bokeh") is not None,
+        dashboard=False,
         dashboard_address=layout.dashboard,
         extensions=extensions | {"spans": _NoSpans},
         plugins=[_PromptScheduler(), _NamelessSemaphores(set(names))],
@@ -160,7 +181,8 @@ async def _serve(
     if address is None:
         scheduler = await _scheduler(layout, protocol, security, names)
         address, security = scheduler.address, scheduler.security
-        dashboard = scheduler.http_server.port
+        dashboard = server.install(scheduler)[1]
+        scheduler.http_application.add_application(_DasksPages(scheduler))
     options = {**_WORKER_OPTIONS, "host": layout.host, "security": security, "nthreads": threads}
     workers = [
         _worker(address, options | {"name": name}, backend, gpus, gpu)

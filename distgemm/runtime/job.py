@@ -13,8 +13,20 @@ from functools import partial
 from typing import Any
 
 from distgemm.errors import DistgemmError, JobCancelled
-from distgemm.events import Event, JobEnded, JobStarted, Listener, Report, Tally, TaskDone, TaskLost
+from distgemm.events import (
+    Described,
+    Event,
+    JobEnded,
+    JobStarted,
+    JobSubmitted,
+    Listener,
+    Sheet,
+    TaskDone,
+    TaskLost,
+)
+from distgemm.planning import sheets
 from distgemm.planning.plan import Plan
+from distgemm.report import Report, Tally
 from distgemm.runtime.crew import Crew
 from distgemm.runtime.execution import Execution
 from distgemm.storage.operands import Operand
@@ -30,6 +42,8 @@ class Work:
     do: Callable[[Execution], Any]  # returns the result
     plan: Plan | None = None  # of an operation
     turn: int = 0
+    operands: Sequence[Described] = ()
+    sheets: Sequence[Sheet] = ()  # unless there is a plan
 
 
 class Job:
@@ -52,6 +66,10 @@ class Job:
         self._error: BaseException | None = None
         self._done = threading.Event()
         self._thread: threading.Thread | None = None
+        plan, self._precision = work.plan, work.plan.precision if work.plan else "full"
+        what = (self.id, name, work.op, crew.backend, self._precision, work.operands)
+        layout = sheets.of_plan(plan) if plan else work.sheets
+        self._emit(JobSubmitted(*what, layout, plan.predicted_seconds if plan else None))
 
     @property
     def report(self) -> Report | None:
@@ -85,21 +103,25 @@ class Job:
         work, self._work, start = self._work, None, time.perf_counter()
         assert work is not None
         self._thread = threading.current_thread()
-        precision, flops = (work.plan.precision, work.plan.op.flops) if work.plan else ("full", 0)
+        flops, cause = work.plan.op.flops if work.plan else 0, None
         try:
-            what = (work.op, self._backend, precision, work.tasks, flops)
+            what = (work.op, self._backend, self._precision, work.tasks, flops)
             self._emit(
                 JobStarted(self.id, self.name, *what, bool(work.plan and work.plan.cuts.checked))
             )
             with self._reserved, scope:
+                self._execution.cancellation.check()
                 self._result = work.do(self._execution)
             state = "done"
         except BaseException as error:
             self._error = _bare(error)
             stopped = isinstance(error, JobCancelled | KeyboardInterrupt | SystemExit)
             state = "cancelled" if stopped else "failed"
+            if not stopped:
+                kind = "" if isinstance(error, DistgemmError) else f"{type(error).__name__}: "
+                cause = f"{kind}{error}"
         try:
-            self._emit(JobEnded(self.id, state, time.perf_counter() - start))
+            self._emit(JobEnded(self.id, state, time.perf_counter() - start, cause))
             if self.report is not None:
                 on_report(self.report)
         finally:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,9 +12,11 @@ from distgemm.backends.base import Array
 from distgemm.backends.cpu import CpuCalculator
 from distgemm.dtypes import HostArray
 from distgemm.errors import JobCancelled, WrongResult
+from distgemm.events import Stage
 from distgemm.geometry import Box, layout, shape_of
 from distgemm.ops.parts import Finish
 from distgemm.runtime.orders import Copy, Total
+from distgemm.runtime.tracing import Tracer
 from distgemm.runtime.transfers import Transfer
 from distgemm.runtime.workspace import Stages
 from distgemm.storage.arrays import ArrayAccess
@@ -27,6 +30,7 @@ def move(
     order: Copy | Total,
     boxes: Iterable[Box],
     accesses: Sequence[Access],
+    tracer: Tracer,
 ) -> int:
     """`accesses` are the sources and then the sink. Returns the traffic."""
     *sources, sink = accesses
@@ -35,20 +39,23 @@ def move(
         if site.stop.is_set():
             raise JobCancelled("the job has stopped")
         if isinstance(order, Copy):
-            traffic_bytes += _copy(stages, site, order, box, sources[0], sink)
+            traffic_bytes += _copy(stages, site, order, box, sources[0], sink, tracer)
             continue
+        began = time.perf_counter()
         values = add_up(order.finish, sources, box)
         if order.checked and values.tobytes() != add_up(order.finish, sources, box).tobytes():
             raise WrongResult("it has added up the same parts to two totals; test its memory")
+        tracer.host(Stage.COMPUTE, began)
         room = sink.room(box, values.dtype, layout(values.shape, values.itemsize))
         if room is None:
+            began = time.perf_counter()
             sink.write(box, values)
+            tracer.host(Stage.WRITE, began)
             traffic_bytes += values.nbytes
         else:
             whole = tuple(map(range, values.shape))
-            _see_through(
-                stages.uploads.start(ArrayAccess(values), whole, room, None, site.stop), site.stop
-            )
+            upload = stages.uploads.start(ArrayAccess(values), whole, room, None, site.stop, tracer)
+            _see_through(upload, site.stop)
             sink.filled(box)
     return traffic_bytes + sum(site.from_peers) * isinstance(order, Total)
 
@@ -74,7 +81,9 @@ def add_up(finish: Finish, sources: Sequence[Access], box: Box) -> HostArray:
     return out
 
 
-def _copy(stages: Stages, site: Site, order: Copy, box: Box, source: Access, sink: Access) -> int:
+def _copy(
+    stages: Stages, site: Site, order: Copy, box: Box, source: Access, sink: Access, tracer: Tracer
+) -> int:
     shape, dtype, backend = shape_of(box), order.dtype, stages.backend
     strides = layout(shape, dtype.itemsize)
     room = sink.room(box, dtype, strides)
@@ -86,12 +95,12 @@ def _copy(stages: Stages, site: Site, order: Copy, box: Box, source: Access, sin
             size = math.prod(shape) * dtype.itemsize
             buffer = site.shelf.allocating(lambda: backend.keep(size))
             array = backend.view(buffer, shape, dtype, strides)
-        upload = stages.uploads.start(source, box, array, None, site.stop)
+        upload = stages.uploads.start(source, box, array, None, site.stop, tracer)
         traffic_bytes = _see_through(upload, site.stop)
     if room is not None:
         sink.filled(box)
         return traffic_bytes
-    download = stages.downloads.start(sink, box, array, None, site.stop)
+    download = stages.downloads.start(sink, box, array, None, site.stop, tracer)
     return traffic_bytes + _see_through(download, site.stop)
 
 

@@ -21,6 +21,7 @@ from distgemm.runtime.deliveries import Deliveries
 from distgemm.runtime.examiner import Examiner, Slack
 from distgemm.runtime.orders import Assignment, Copy, Order, Total
 from distgemm.runtime.steps import Task
+from distgemm.runtime.tracing import UNTRACED, Tracer
 from distgemm.runtime.transfers import Channel
 from distgemm.runtime.workspace import Stages, Workspace
 from distgemm.storage.base import Access
@@ -47,6 +48,7 @@ class Caller:
     on_issued: Callable[[], None] = _nothing  # from when the next task's steps can follow
     permit: Callable[[threading.Event], None] = _nothing  # as in `Site`, unless the event is set
     report: Callable[[list[int]], None] = _nothing  # hears of the tiles of a journaled job
+    tracer: Tracer = UNTRACED
 
 
 @dataclass
@@ -91,6 +93,11 @@ class Pipeline:
         self._cancelled: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
         self._terms: dict[tuple[str, int], _Terms] = {}  # by job and part
         self._closed = False
+        self.limit_bytes = 0  # of the latest job
+
+    @property
+    def working_bytes(self) -> int:
+        return 0 if (memory := self._memory) is None else int(memory.nbytes)
 
     @property
     def is_near_client(self) -> bool:
@@ -180,8 +187,10 @@ class Pipeline:
                 caller.report(tiles)
 
             heard = report if order.journaled else None
-            deliveries = Deliveries(self.stages, workspace, accesses, examiner, heard)
-            task = Task(self.stages, workspace, order, accesses, deliveries)
+            deliveries = Deliveries(
+                self.stages, workspace, accesses, examiner, heard, caller.tracer
+            )
+            task = Task(self.stages, workspace, order, accesses, deliveries, caller.tracer)
             if again:
                 workspace.distrust_panels()
             try:
@@ -241,7 +250,8 @@ class Pipeline:
         try:
             with self._opened(order, stop, caller) as (site, accesses):
                 boxes = itertools.chain.from_iterable(map(order.boxes, runs))
-                return _usage(site, 0.0, moves.move(self.stages, site, order, boxes, accesses), 0)
+                traffic_bytes = moves.move(self.stages, site, order, boxes, accesses, caller.tracer)
+                return _usage(site, 0.0, traffic_bytes, 0)
         finally:
             with self._changed:
                 del self._moving[stop]
@@ -280,7 +290,7 @@ class Pipeline:
         cuts = shrinking.fitted(assignment.cuts, terms.memory_bytes)
         if cuts is None or terms.shortages > _MOST_SHORTAGES:
             raise WorkerUnfit(f"it is out of memory even in small steps ({terms.cause})")
-        needed, self._workspace = cuts.workspace_bytes, None
+        needed, self._workspace, self.limit_bytes = cuts.workspace_bytes, None, terms.memory_bytes
         most = min(needed * _REUSE_SLACK, terms.memory_bytes)
         try:
             if self._memory is None or not needed <= self._memory.size <= most:

@@ -81,7 +81,7 @@ def started(
     with scheduler_files.claimed(path), _hosted(workers, protocol, layout) as part:
         cluster = part.cluster
         scheduler_files.write(path, cluster.address, cluster.directory, cluster.dashboard_port)
-        yield part, f"http://{board}:{cluster.dashboard_port}"
+        yield part, f"http://{board}:{cluster.dashboard_port}/distgemm"
 
 
 @contextlib.contextmanager

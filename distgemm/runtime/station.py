@@ -18,6 +18,7 @@ from distgemm.backends.base import Device
 from distgemm.backends.table import open_backend
 from distgemm.dtypes import HostArray
 from distgemm.errors import WorkerBroken
+from distgemm.events import HEARTBEAT_KEY, Reading
 from distgemm.geometry import Shape
 from distgemm.ops.base import Abilities
 from distgemm.planning.hardware import Rates
@@ -25,6 +26,7 @@ from distgemm.runtime import calibration, heap
 from distgemm.runtime.attempts import Attempts
 from distgemm.runtime.lease import Lease
 from distgemm.runtime.pipeline import Pipeline
+from distgemm.runtime.sensors import Sensors
 from distgemm.runtime.transfers import LEAST_HOST_BYTES, size_staging
 from distgemm.storage.borrower import Borrower
 from distgemm.storage.mailbox import Mailbox
@@ -47,6 +49,7 @@ class Settings:
     host_memory_bytes: int | None
     dask_limit_bytes: int | None
     silence_seconds: float
+    monitored: bool
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,9 @@ class Station:
             shelf = Shelf(worker, backend, settings.silence_seconds)
             cleanup.callback(shelf.drop, settings.engine)
             self.pipeline = Pipeline(borrower, self.mailbox, shelf, threads, buffer_bytes)
-            self.attempts = Attempts(self.pipeline, self.lease, self._tell, self._check_device)
+            self.attempts = Attempts(
+                self.pipeline, self.lease, self._tell, self._check_device, stations.read
+            )
             cleanup.callback(self.attempts.close)
             cleanup.callback(self.pipeline.close)
             stages = self.pipeline.stages
@@ -106,7 +111,17 @@ class Station:
             borrower.watch_client(worker.address, self.attempts.begin, self.close),
             settings.dask_limit_bytes,
         )
+        self.monitor(settings.monitored)
         threading.Thread(target=self._tidy, name="distgemm-tidy", daemon=True).start()
+
+    def monitor(self, on: bool) -> None:
+        """The sensors outlast their station, so that an idle cluster still shows its GPUs."""
+        stations, own = self._stations, self._settings
+        self.attempts.traced = on
+        if on and (stations.sensors is None or stations.sensors.backend != own.backend):
+            stations.watch(
+                Sensors(str(stations.worker.name), own.backend, self.profile.device, own.cores)
+            )
 
     def close(self) -> None:
         with self._closing:
@@ -165,12 +180,15 @@ class Stations(dict[str, Station]):
         self.worker = worker
         self.closing = False
         self.broken: str | None = None  # why its GPU can no longer be used
+        self.sensors: Sensors | None = None
         worker.handlers.update(
             distgemm_hello=self._hello,
             distgemm_mail=self._mail,
             distgemm_piece=self._piece,
             distgemm_pulse=self._pulse,
         )
+        # A new table, because a heartbeat may be going through the old one.
+        worker.metrics = {**worker.metrics, HEARTBEAT_KEY: lambda _: self.read()}
 
     @classmethod
     def of(cls, worker: Any) -> "Stations":
@@ -181,8 +199,25 @@ class Stations(dict[str, Station]):
 
     def close(self) -> None:
         self.closing = True
+        self.watch(None)
         for station in list(self.values()):
             station.close()
+
+    def watch(self, sensors: Sensors | None) -> None:
+        old, self.sensors = self.sensors, sensors
+        if old is not None:
+            old.close()
+
+    def read(self) -> Reading:
+        if (sensors := self.sensors) is None:
+            return Reading()
+        found, pipelines = sensors.read(), [station.pipeline for station in list(self.values())]
+        if limit := max((pipeline.limit_bytes for pipeline in pipelines), default=0):
+            found["working_bytes"] = sum(pipeline.working_bytes for pipeline in pipelines)
+            found["limit_bytes"] = max(
+                limit, sum(p.limit_bytes for p in pipelines if p.working_bytes)
+            )
+        return found | Reading(fault=self.broken) if self.broken else found
 
     async def vacate(self, engine: str) -> None:
         if station := self.get(engine):

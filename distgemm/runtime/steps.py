@@ -6,17 +6,21 @@ launches each step when its panels have arrived, and starts a tile's delivery af
 
 import concurrent.futures
 import contextlib
+import math
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 
 from distgemm.backends.base import Array
+from distgemm.events import Stage
 from distgemm.geometry import Box, index, relative, shape_of
 from distgemm.kernels.base import Step
 from distgemm.ops.base import Port
+from distgemm.ops.spmm import Spmm
 from distgemm.regions import Region
 from distgemm.runtime.deliveries import Deliveries, Portion, Tile
 from distgemm.runtime.orders import Assignment
+from distgemm.runtime.tracing import Tracer
 from distgemm.runtime.transfers import Transfer
 from distgemm.runtime.workspace import Launched, Panel, Stages, Workspace
 from distgemm.storage.base import Access, Store
@@ -39,10 +43,11 @@ class Task:
         assignment: Assignment,
         accesses: Sequence[Access],
         deliveries: Deliveries,
+        tracer: Tracer,
     ) -> None:
         self._stages, self._workspace, self._assignment = stages, workspace, assignment
         *self._sources, self._sink = accesses
-        self._op, self._deliveries = workspace.cuts.grid.op, deliveries
+        self._op, self._deliveries, self._tracer = workspace.cuts.grid.op, deliveries, tracer
         self._steps: deque[Future[Launched]] = deque()
         # Steps that needed an upload, each with the bytes uploaded up to and for it.
         self._waiting: deque[tuple[int, Future[Launched]]] = deque(maxlen=_MOST_STEPS_AHEAD)
@@ -91,6 +96,8 @@ class Task:
 
     def _begin(self, number: int, box: Box) -> Tile:
         op = self._op
+        if not isinstance(op, Spmm):  # whose tiles have as much work as they have blocks
+            self._tracer.flops += op.flops * math.prod(shape_of(box)) / math.prod(op.space)
         region = op.region(op.output, box, range(0))
         strides = op.output.strides(shape_of(region), self._assignment.sink.transposed)
         return Tile(number, region, self._sink.room(region, op.output.dtype, strides))
@@ -142,6 +149,8 @@ class Task:
         step.end.wait()
         step.download.wait()
         self.kernel_seconds += step.end.seconds_since(step.start)
+        self._tracer.device(Stage.COMPUTE, step.start, step.end)
+        self._tracer.collect()
         self._steps.popleft()
 
     def _fetch(self, number: int, box: Region) -> Panel:
@@ -156,7 +165,7 @@ class Task:
         uploads, source = self._stages.uploads, self._sources[number]
         found = self._in_place(number, box, array)
         if found is None:
-            upload = uploads.start(source, box, array, free, self._workspace.stop)
+            upload = uploads.start(source, box, array, free, self._workspace.stop, self._tracer)
             panel = Panel(old.buffer, old.spare, array, upload)
         else:
             upload = Transfer()

@@ -8,6 +8,7 @@ buffers, one for each thread.
 import concurrent.futures
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from dataclasses import dataclass
 from distgemm.backends.base import Array, Backend, Mark
 from distgemm.chunks import Chunks, grown
 from distgemm.errors import JobCancelled
+from distgemm.events import Stage
 from distgemm.geometry import Box, index, is_transposed, layout, shape_of, split, within
 from distgemm.regions import Region, resolved, shifted
+from distgemm.runtime.tracing import UNTRACED, DeviceClock, Tracer
 from distgemm.storage.base import Access, Fragment
 from distgemm.storage.segments import Segment
 from distgemm.units import KiB, MiB
@@ -81,6 +84,7 @@ class Channel:
         self._backend, self._upload, self._buffer_bytes = backend, upload, buffer_bytes
         # A direct copy may wait on the device for its slot, and must not hold chunks up meanwhile.
         self._direct, self._staged = backend.stream(), backend.stream()
+        self._stage = Stage.UPLOAD if upload else Stage.DOWNLOAD
         self._pool = ThreadPoolExecutor(
             threads, "distgemm-upload" if upload else "distgemm-download"
         )
@@ -100,6 +104,7 @@ class Channel:
         array: Array,
         after: Mark | None,
         stop: threading.Event,
+        tracer: Tracer = UNTRACED,
     ) -> Transfer:
         """Copy between a region of an operand and `array`, once the device has reached `after`."""
         box, picking = resolved(region)
@@ -107,8 +112,10 @@ class Channel:
         if window is not None and self._backend.copies_directly(window, array):
             if after is not None:
                 self._direct.after(after)
+            start = tracer.mark(self._direct)
             self._direct.copy(*((array, window) if self._upload else (window, array)))
-            return Transfer(mark=self._direct.mark(), traffic_bytes=array.nbytes)
+            tracer.expect(self._stage, start, end := self._direct.mark(), array.nbytes)
+            return Transfer(mark=end, traffic_bytes=array.nbytes)
         parts, mark = [tuple(map(range, array.shape))], None
         if self._upload and (fragments := access.fragments(region)) is not None:
             parts, mark = self._gather(fragments, array, after)
@@ -129,11 +136,15 @@ class Channel:
             try:
                 staged = buffer.array(chunk.shape, chunk.dtype, strides=strides)
                 if self._upload:
+                    began = time.perf_counter()
                     access.read(shifted(part, region), staged)
-                    self._copy(chunk, staged, after)
+                    tracer.host(Stage.READ, began)
+                    self._copy(chunk, staged, after, tracer)
                 else:
-                    self._copy(staged, chunk, after)
+                    self._copy(staged, chunk, after, tracer)
+                    began = time.perf_counter()
                     access.write(within(part, box), staged)
+                    tracer.host(Stage.WRITE, began)
             finally:
                 self._idle.append(buffer)
 
@@ -173,6 +184,9 @@ class Channel:
 
         return Transfer([self._pool.submit(finish)])
 
+    def clock(self) -> DeviceClock:
+        return DeviceClock(self._staged)
+
     def close(self) -> None:
         self._pool.shutdown()
         for unlock in filter(None, self._unlocks):
@@ -195,8 +209,10 @@ class Channel:
         # Places that are strewn over the panel are no box, so then all of it is read again.
         return [tuple(map(range, array.shape))] if scattered else left, self._direct.mark()
 
-    def _copy(self, target: Array, source: Array, after: Mark | None) -> None:
+    def _copy(self, target: Array, source: Array, after: Mark | None, tracer: Tracer) -> None:
         if after is not None:
             after.wait()
+        start = tracer.mark(self._staged)
         self._staged.copy(target, source)
-        self._staged.mark().wait()
+        (end := self._staged.mark()).wait()
+        tracer.device(self._stage, start, end, target.nbytes)

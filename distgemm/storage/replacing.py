@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distgemm.errors import DoesNotFit, InvalidInput
+from distgemm.errors import DoesNotFit, InvalidInput, JobFailed
 from distgemm.units import format_bytes
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -95,6 +95,17 @@ def partial_file(path: str, draft: Draft | None = None) -> Iterator[str]:
 def put_in_place(partial: str, path: str) -> None:
     sync(partial)  # or a crash could leave holes under the final name
     os.replace(partial, path)
+
+
+def write_text(name: str, given: str, text: str) -> None:
+    path = check_file(name, given)
+    try:
+        with partial_file(path) as partial:
+            with open(partial, "w", encoding="utf-8") as file:
+                file.write(text)
+            put_in_place(partial, path)
+    except OSError as error:
+        raise JobFailed(f"{name}: {given} cannot be written: {error.strerror}") from None
 
 
 @contextlib.contextmanager

@@ -50,8 +50,11 @@ class Driver:
         self._record(event, stream)
         return event
 
+    def is_reached(self, event: int) -> bool:
+        return self._query(event) != _NOT_READY
+
     def wait(self, event: int) -> None:
-        if self._query(event) == _NOT_READY:
+        if not self.is_reached(event):
             self._synchronize(event)
 
     def hold_back(self, stream: int, event: int) -> None:

@@ -29,6 +29,9 @@ class CudaMark:
     def wait(self) -> None:
         self._driver.wait(self.event)
 
+    def is_reached(self) -> bool:
+        return self._driver.is_reached(self.event)
+
     def seconds_since(self, earlier: "CudaMark") -> float:
         return self._driver.seconds_between(earlier.event, self.event)
 

@@ -1,0 +1,98 @@
+"""A board as Prometheus series. Labels come from fixed sets, or name the workers now present."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import product
+from typing import Any
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from distgemm.events import STAGES
+from distgemm.monitor.board import OPS, Board
+
+_LABELS = {
+    "op": (*OPS, "other"),
+    "state": ("done", "failed", "cancelled"),
+    "stage": STAGES,
+    "direction": ("up", "down"),
+}
+# By the key of the board's total: name, labels and help.
+_COUNTERS = {
+    "jobs": ("jobs_ended", ("op", "state"), "Jobs that have ended"),
+    "tasks": ("tasks_completed", ("op",), "Tasks that have finished"),
+    "retries": ("task_retries", ("op",), "Tasks and tiles that were done again"),
+    "flops": ("flops", ("op",), "Arithmetic operations of finished tasks"),
+    "wrong_tiles": ("wrong_tiles", (), "Tiles that verify found wrong"),
+    "stage": ("stage_seconds", ("stage",), "Time in each stage, summed over workers"),
+    "link": ("link_bytes", ("direction",), "Bytes copied to and from the devices"),
+}
+# By the key in a worker's view: name and help.
+_WORKER_GAUGES = {
+    "pace": ("pace_ratio", "Speed over that of the median worker of its kind in the same job"),
+    "utilization": ("utilization_ratio", "Share of the time in which its device is busy"),
+    "celsius": ("temperature_celsius", "Temperature of its GPU"),
+    "working_bytes": ("memory_bytes", "Working memory"),
+    "limit_bytes": ("memory_limit_bytes", "Limit on its working memory"),
+    "used_bytes": ("device_used_bytes", "Memory in use on its GPU, or by its process on a CPU"),
+    "total_bytes": ("device_capacity_bytes", "Memory of its GPU or host"),
+    "upload_bytes_per_second": ("upload_bytes_per_second", "Rate of its latest uploads"),
+    "download_bytes_per_second": ("download_bytes_per_second", "Rate of its latest downloads"),
+    "faulty": ("faulty", "1 if its GPU is lost, broken, or slowed by heat or its power supply"),
+}
+_INFO = ("host", "backend", "device", "gpu")
+
+
+def exposition(board: Board, now: float) -> bytes:
+    """From a registry of its own, which nothing else in the process can collide with."""
+    registry = CollectorRegistry()
+    registry.register(_Collector(lambda: (*_of_jobs(board, now), *_of_workers(board, now))))
+    return generate_latest(registry)
+
+
+class _Collector(Collector):
+    def __init__(self, families: Callable[[], tuple[Metric, ...]]) -> None:
+        self._families = families
+
+    def collect(self) -> tuple[Metric, ...]:
+        return self._families()
+
+
+def _of_jobs(board: Board, now: float) -> Iterator[Metric]:
+    for key, (name, labels, text) in _COUNTERS.items():
+        values = {own: board.totals[key, *own] for own in product(*(_LABELS[x] for x in labels))}
+        yield _family(CounterMetricFamily, name, text, labels, values)
+    jobs = board.active.values()
+    states = {(own,): sum(job.state == own for job in jobs) for own in ("queued", "running")}
+    yield _family(GaugeMetricFamily, "jobs", "Jobs that have not ended", ("state",), states)
+    left = sum(job.tasks - job.tasks_done for job in jobs)
+    yield GaugeMetricFamily("distgemm_tasks_remaining", "Tasks that those jobs have left", left)
+    quiet = max((job.quiet_seconds(now) for job in jobs), default=0)
+    text = "Longest time for which a running job has finished no task"
+    yield GaugeMetricFamily("distgemm_job_stalled_seconds", text, quiet)
+
+
+def _of_workers(board: Board, now: float) -> Iterator[Metric]:
+    board.set_paces(now)
+    present = {(own.name,): own for own in board.workers.values() if own.left is None}
+    views = {
+        name: own.to_dict() | {"faulty": "fault" in own.reading} for name, own in present.items()
+    }
+    info = {(*name, *(own.get(key, "") for key in _INFO)): 1 for name, own in views.items()}
+    yield _family(GaugeMetricFamily, "worker_info", "Its host and device", ("worker", *_INFO), info)
+    flops = {name: own.flops for name, own in present.items()}
+    text = "Arithmetic operations of its finished tasks"
+    yield _family(CounterMetricFamily, "worker_flops", text, ("worker",), flops)
+    for key, (name, text) in _WORKER_GAUGES.items():
+        values = {worker: own[key] for worker, own in views.items() if own.get(key) is not None}
+        yield _family(GaugeMetricFamily, f"worker_{name}", text, ("worker",), values)
+
+
+def _family(
+    kind: Any, name: str, text: str, labels: tuple[str, ...], values: Mapping[Any, float]
+) -> Metric:
+    family = kind(f"distgemm_{name}", text, labels=labels)
+    for own, value in values.items():
+        family.add_metric(own, value)
+    assert isinstance(family, Metric)
+    return family

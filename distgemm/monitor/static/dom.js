@@ -1,0 +1,86 @@
+// Building the page. Text from the server only ever becomes text nodes and titles.
+
+const byId = (id) => document.getElementById(id);
+
+function make(tag, className, ...children) {
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
+}
+
+function titled(node, title) {
+  node.title = title;
+  return node;
+}
+
+// Unchanged text is left alone, so that it can be selected and copied.
+function setText(id, text, className) {
+  const node = byId(id);
+  if (node.textContent !== text) node.textContent = text;
+  if (className !== undefined) node.className = className;
+}
+
+const clipped = (text) => titled(make("span", "clip", text), text);
+const pill = (text, tone) => make("span", `pill ${tone}`, text);
+
+function dot(colour) {
+  const node = make("i", "dot");
+  node.style.background = colour;
+  return node;
+}
+
+function meter(share, caption, tone = "", long = false) {
+  const filled = make("i", "");
+  filled.style.width = `${Math.min(1, share) * 100}%`;
+  return make("span", "row", make("span", `meter ${tone}`, filled), make("span", long ? "caption long" : "caption", caption));
+}
+
+function setLegend(id, entries) {
+  byId(id).replaceChildren(...entries.map(([colour, text]) => make("span", "row", dot(colour), text)));
+}
+
+// Rows are kept by key and filled again only when their item changes, so focus and scrolling hold.
+function keepRows(body, items, keyOf, fill, choose) {
+  const old = new Map([...body.rows].map((row) => [row.dataset.key, row]));
+  const keys = new Set(items.map(keyOf));
+  for (const [key, row] of old) if (!keys.has(key)) row.remove();
+  let next = body.firstChild;
+  for (const item of items) {
+    const key = keyOf(item);
+    const row = old.get(key) ?? newRow(key, choose);
+    const signature = JSON.stringify(item);
+    if (row === next) next = row.nextSibling;
+    else body.insertBefore(row, next);
+    if (row.signature !== signature) fill(row, item);
+    row.signature = signature;
+  }
+}
+
+function newRow(key, choose) {
+  const row = make("tr", "");
+  row.dataset.key = key;
+  row.tabIndex = 0;
+  row.addEventListener("pointerdown", () => choose(key));
+  row.addEventListener("keydown", (event) => event.key === "Enter" && choose(key));
+  return row;
+}
+
+// A cell that is given in an array holds a number.
+function setCells(row, cells) {
+  row.replaceChildren(...cells.map((cell) => (Array.isArray(cell) ? make("td", "number", ...cell) : make("td", "", cell))));
+}
+
+function markChosen(body, key) {
+  for (const row of body.rows) row.setAttribute("aria-selected", row.dataset.key === key);
+}
+
+function onSwitch(id, choose) {
+  const buttons = [...byId(id).children];
+  for (const button of buttons) {
+    button.addEventListener("click", () => {
+      for (const other of buttons) other.setAttribute("aria-pressed", other === button);
+      choose(button.value);
+    });
+  }
+}
