@@ -23,6 +23,8 @@ INTERFACE=${INTERFACE:-}               # such as ib0; by default the one with th
 SHARED_DIR=${SHARED_DIR:-$PWD}         # seen by every node; holds the credentials meanwhile
 WAIT_SECONDS=${WAIT_SECONDS:-300}      # for all nodes to start their workers
 MOST_REQUEUES=${MOST_REQUEUES:-20}
+DASHBOARD=${DASHBOARD:-}               # its [HOST:]PORT; by default on the first node's loopback
+PAGE_DIR=${PAGE_DIR-$SHARED_DIR}       # gets each attempt's HTML report; empty for none
 
 set -uo pipefail
 flags=("${@:2}") restarts=${SLURM_RESTART_COUNT:-0} out_of_time='' stopping='' step='' services=()
@@ -64,12 +66,15 @@ await_cluster() {
 }
 
 work() {
+    local page=$PAGE_DIR/distgemm-$SLURM_JOB_ID-$((restarts + 1)).html
+    [[ -z $PAGE_DIR ]] || flags=(--report "$page" "${flags[@]}")
     # A bad file fails here, before any worker starts.
     attend "$DISTGEMM" run --dry-run "${flags[@]}" -- "$JOBS" >/dev/null || return
 
     local listen=(--host auto) joining=(--backend "$BACKEND" --wait-seconds "$WAIT_SECONDS")
     [[ -z $INTERFACE ]] || listen=(--interface "$INTERFACE") joining+=(--interface "$INTERFACE")
     [[ -z $WORKERS_PER_NODE ]] || joining+=(--workers "$WORKERS_PER_NODE")
+    [[ -z $DASHBOARD ]] || listen+=(--dashboard-address "$DASHBOARD")
     "$DISTGEMM" cluster --scheduler-file "$file" --workers 0 "${listen[@]}" &
     services+=($!)
     srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \

@@ -37,8 +37,10 @@ def test_the_main_job_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     pip, program = environment / "bin/pip", environment / "bin/distgemm"
     for target in (next(tmp_path.glob("*.whl")), f"git+file://{source}"):
         run(pip, "install", "--no-compile", target, cwd=tmp_path)
-        run(program, "matmul", "a.npy", "a.npy", "-o", "c.npy", "--backend=cpu", cwd=tmp_path)
+        flags = ("-o", "c.npy", "--backend=cpu", "--report", "c.html")
+        run(program, "matmul", "a.npy", "a.npy", *flags, cwd=tmp_path)
         assert np.all(np.load(tmp_path / "c.npy") == 1200)
         assert list(environment.glob("lib/*/site-packages/distgemm/backends/cuda/*.cu"))
+        assert "<canvas" in (tmp_path / "c.html").read_text()
         run(pip, "uninstall", "--yes", "distgemm", cwd=tmp_path)
         (tmp_path / "c.npy").unlink()

@@ -19,9 +19,11 @@ class Display:
     def __init__(self, jobs: int, visible: bool) -> None:
         self._jobs, self._visible, self._ended = jobs, visible, 0
         self._board: Progress | None = None
+        self.dashboard_url: str | None = None  # until it has been shown
 
     def __enter__(self) -> None:
         if self._visible and is_terminal():
+            self._name_dashboard()
             self._board = new_board(shared=True)
             self._row = self._board.add_task("all", total=self._jobs, note="jobs")
             self._board.start()
@@ -36,6 +38,7 @@ class Display:
 
     def began(self, job: Job) -> None:
         if job.plan is not None and job.plan.predicted_seconds > _LONG_SECONDS:
+            self._name_dashboard()
             self._say(f"{job.name}: started, with {format_count(job.plan.tasks, 'task')}")
 
     def ended(self, outcome: Outcome) -> None:
@@ -45,6 +48,11 @@ class Display:
         self._say(f"[{self._ended}/{self._jobs}] {news}")
         if self._board is not None:
             self._board.update(self._row, completed=self._ended)
+
+    def _name_dashboard(self) -> None:
+        url, self.dashboard_url = self.dashboard_url, None
+        if url is not None:
+            self._say(f"dashboard: {url}")
 
     def _say(self, line: str) -> None:
         if self._visible:

@@ -106,6 +106,7 @@ class Runner:
             engine._feed.remember(min(len(self._awaited), _MOST_RECORDED))
         workers = len(engine._crew.members())
         most = self._parallel or min(max(2 * workers, _PARALLEL[0]), _PARALLEL[1])
+        self._display.dashboard_url = engine.dashboard_url
         with self._display:
             try:
                 while self._threads or (self._ready and not self._lost):

@@ -1,37 +1,19 @@
 """Products from host memory to host memory through a GPU."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from distgemm import dtypes
 from distgemm.bench import floor, peers
-from distgemm.bench.checking import Reference, assign, random_array
+from distgemm.bench.checking import assign
+from distgemm.bench.gemm_rows import ROWS, Row
 from distgemm.bench.recorder import Bench
 from distgemm.bench.results import Timing
-from distgemm.dtypes import DType, HostArray
+from distgemm.dtypes import HostArray
 from distgemm.engine import Engine
 
-
-@dataclass(frozen=True)
-class Row:
-    dtype: DType
-    batch: tuple[int, ...]
-    edge: int
-    floor_target: float
-    with_tiling_peers: bool = False
-
-
-ROWS = (
-    Row(dtypes.FLOAT32, (), 16384, floor_target=0.8, with_tiling_peers=True),
-    Row(dtypes.FLOAT16, (), 16384, floor_target=0.5),
-    Row(dtypes.FLOAT32, (4096,), 256, floor_target=0.5),
-    Row(dtypes.FLOAT16, (64,), 2048, floor_target=0.5),
-)
 _CUPY_TARGET, _DASK_ARRAY_TARGET, _CUBLAS_XT_TARGET = 3.0, 8.0, 1.2
-_QUICK_DIVISOR = 8
 
 
 def run(engine: Engine, bench: Bench, link: floor.Link) -> None:
@@ -41,10 +23,7 @@ def run(engine: Engine, bench: Bench, link: floor.Link) -> None:
 
 
 def _measure(engine: Engine, bench: Bench, row: Row, link: floor.Link) -> None:
-    edge = row.edge // (_QUICK_DIVISOR if bench.quick else 1)
-    a, b = (random_array((*row.batch, edge, edge), row.dtype, seed) for seed in (1, 2))
-    work = f"{row.dtype} {''.join(f'{n} x ' for n in row.batch)}{edge}^3"
-    record = bench.recorder(work, partial(Reference, a, b))
+    a, b, record = row.prepared(bench)
 
     def ours(contender: str, *operands: HostArray, out: HostArray | None = None) -> Timing:
         timing = record.job(contender, engine, "matmul", operands, out)

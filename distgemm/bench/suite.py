@@ -8,7 +8,16 @@ from importlib.metadata import version
 import numpy as np
 from dask.system import cpu_count
 
-from distgemm.bench import conv_cpu, gemm_host, listed, safeguards, scale_host, spmm_host, startup
+from distgemm.bench import (
+    conv_cpu,
+    gemm_host,
+    listed,
+    monitoring,
+    safeguards,
+    scale_host,
+    spmm_host,
+    startup,
+)
 from distgemm.bench.recorder import Bench
 from distgemm.bench.results import Results
 from distgemm.bench.shape_lists import Case
@@ -46,6 +55,8 @@ def run(settings: Settings, announce: Callable[[str], None]) -> Results:
         if "gemm" in settings.works:
             gemm_host.tiny_job(engine, bench)
         _rows(engine, bench, settings)
+        if "monitoring" in settings.works:
+            monitoring.run(engine, bench)
         if "safeguards" in settings.works:
             safeguards.run(engine, bench, settings.directory)
     if "scale" in settings.works:

@@ -67,8 +67,6 @@ def run(
     try:
         with pages_written(reports, runner.page), engine or contextlib.nullcontext():
             if engine is not None:
-                if engine.dashboard_url and not quiet:
-                    tell(f"dashboard: {engine.dashboard_url}")
                 runner.run(engine)
     finally:
         try:

@@ -57,6 +57,7 @@ def run(
         tell("distgemm: warning: --beta has no effect without C")
     from distgemm import notebook
     from distgemm.engine import Engine
+    from distgemm.monitor.progress import is_terminal
     from distgemm.request import make_request
 
     settings = [flags.pop(name) for name in options.ENGINE_FLAGS]
@@ -77,7 +78,7 @@ def run(
                 click.echo(plan)
             summary = plan.to_json()
         else:
-            if engine.dashboard_url and not quiet:
+            if engine.dashboard_url and not quiet and (progress or is_terminal()):
                 tell(f"dashboard: {engine.dashboard_url}")
             with pages_written(report, engine._recorded):
                 shown = False if quiet else progress or None

@@ -30,8 +30,8 @@ def spmm(a: str, b: str, c: str | None, block_size: int | None, **flags: Any) ->
     A is a Matrix Market file, which may be gzipped, SciPy's .npz, or a saved BlockEll.
     """
     check_out(flags["out"], flags["dry_run"])
-    if flags["report"] is not None:
-        check_report_path(flags["report"], [a])
+    for path in flags["report"]:
+        check_report_path(path, [a], html=True)
     if flags["out"] is not None and os.path.realpath(flags["out"]) == os.path.realpath(a):
         raise InvalidInput(f"--out {a} would replace the sparse matrix; choose another path")
     from distgemm.sparse.operands import as_block_ell

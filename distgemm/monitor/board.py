@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distgemm import events
 from distgemm.events import STAGES, Event, Reading
@@ -56,13 +57,12 @@ class Board:
     def roll_call(
         self, workers: Mapping[str, Reading], clients: Collection[str], now: float
     ) -> None:
-        """Those that are there now."""
+        """Those that are there now. A reading without a host is only part of one."""
         for job in [job for job in self.active.values() if job.client not in clients]:
             self._end(job, "failed", "its client has gone", now)
         for address, reading in workers.items():
             worker = self._worker(address)
-            if "device" in reading or "device" not in worker.reading:
-                worker.reading = reading or worker.reading
+            worker.reading = reading if "host" in reading else worker.reading | reading
             worker.left = None
         for worker in self.workers.values():
             if worker.address not in workers and worker.left is None:
@@ -84,14 +84,7 @@ class Board:
         """Active jobs come first, and then the latest."""
         self.set_paces(now)
         jobs = [*self.active.values(), *reversed(self.ended.values())]
-        start, end = now - self._window_seconds, now
-        if math.isinf(start):
-            start = min((job.submitted for job in jobs), default=now)
-            end = max(start + 1e-3, *(job.ended or now for job in jobs), start)
-        else:  # points that stay put from one look to the next
-            step = self._window_seconds / _POINTS
-            start, end = start // step * step, end // step * step
-        edges, workers = np.linspace(start, end, _POINTS + 1), list(self.workers.values())
+        edges, workers = self._edges(jobs, now), list(self.workers.values())
         histories = np.reshape([worker.history(edges) for worker in workers], (-1, _POINTS))
         rows = zip(workers, histories, strict=True)
         # A worker is taken to go on at its latest rate, until its task ends and tells.
@@ -102,7 +95,7 @@ class Board:
             "jobs": [job.to_dict(now) for job in jobs],
             "workers": [own.to_dict() | {"history": _listed(history)} for own, history in rows],
             "history": _listed(guessed.sum(axis=0)),
-            "history_seconds": end - start,
+            "history_seconds": edges[-1] - edges[0],
         }
 
     def detail(
@@ -121,6 +114,17 @@ class Board:
             "tiles": job.tiles() | {"legend": TASK_STATES} if job.detailed else None,
             "timelines": job.timelines(first, timelines),
         }
+
+    def _edges(self, jobs: Collection[JobView], now: float) -> NDArray[np.float64]:
+        """Of the charts' points: over all jobs, or a recent window in which they stay put."""
+        first, window = min((job.submitted for job in jobs), default=now), self._window_seconds
+        if math.isinf(window):
+            last = max([first + 1e-3, *(job.ended or now for job in jobs)])
+            return np.linspace(first, last, _POINTS + 1)
+        young = len(self.ended) < self.most_ended
+        window = next((w for w in (window / 4, window / 2) if young and now - first < w), window)
+        end = now - now % (window / _POINTS)
+        return np.linspace(end - window, end, _POINTS + 1)
 
     def _apply(self, job: JobView, event: Event, at: float) -> None:
         op, totals = _label(job), self.totals

@@ -66,7 +66,8 @@ class JobView:
         sheet = self._sheets[bisect.bisect_right(self._firsts, event.task) - 1]
         flops = (trace and trace["flops"]) or sheet["flops"] / sheet["tasks"]
         # Two tasks are in flight, and a worker's time counts for the one that ends first.
-        start = min(at, max(share.drop(event.task) or at, worker.last_done))
+        sent = share.drop(event.task)
+        start = at if sent is None else min(at, max(sent, worker.last_done))
         self.tasks_done += int(self._states[event.task] != _DONE)
         self._states[event.task], self._owners[event.task] = _DONE, share.number
         self.retries += event.usage.retries
@@ -113,7 +114,7 @@ class JobView:
 
     def to_dict(self, now: float) -> dict[str, Any]:
         what, seconds = self.what, self.seconds(now)
-        counted = seconds if self.ended else self.progressed - (self.started or self.progressed)
+        counted = seconds if self.ended else self.progressed - self._origin
         return {
             "id": what.job,
             "name": what.name,
@@ -164,7 +165,7 @@ class JobView:
 
     @property
     def _origin(self) -> float:
-        return self.started or self.submitted
+        return self.submitted if self.started is None else self.started
 
     @property
     def _most_spans(self) -> int:

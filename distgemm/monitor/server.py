@@ -17,6 +17,7 @@ _log = logging.getLogger("distgemm")
 
 NAME = "distgemm"
 _FRESH_SECONDS = 0.25  # for which all viewers share one overview
+_MOST_LOAD = 0.05  # the share of the scheduler's time that making it may take
 _ROLL_SECONDS = 5.0
 _MOST_ENGINES = 4096
 
@@ -28,7 +29,7 @@ class Monitor:
         self._scheduler, self.board = scheduler, Board()
         # By engine: the number of its latest batch, and what its clock is behind ours.
         self._engines: OrderedDict[str, tuple[int, float]] = OrderedDict()
-        self._overview, self._viewed, self._called = "", 0.0, 0.0
+        self._overview, self._fresh_until, self._called = "", 0.0, 0.0
 
     def hear(self, engine: str, client: str, number: int, sent: float, batch: bytes) -> None:
         """A batch that comes twice counts once."""
@@ -56,9 +57,9 @@ class Monitor:
         return self._called
 
     def overview(self) -> str:
-        if wire.now() - self._viewed > _FRESH_SECONDS:
-            found = self.board.overview(self.current())
-            self._overview, self._viewed = _json(found), wire.now()
+        if (start := wire.now()) > self._fresh_until:
+            self._overview = _json(self.board.overview(self.current()))
+            self._fresh_until = start + max(_FRESH_SECONDS, (wire.now() - start) / _MOST_LOAD)
         return self._overview
 
 

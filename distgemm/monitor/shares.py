@@ -62,9 +62,11 @@ def set_paces(shares: Collection[Share], now: float) -> None:
         if len(alike) < 2 or not tasks:
             continue
         flops, seconds = map(statistics.median, zip(*tasks, strict=True))
-        usual = statistics.median_high(share.rate for share in alike if share.recent)
-        for share in alike:
-            speed = share.speed(now, flops, seconds)
+        speeds = [share.speed(now, flops, seconds) for share in alike]
+        # If all are overdue, as when their client is suspended, none stands out.
+        known = [speed or share.rate for share, speed in zip(alike, speeds, strict=True)]
+        usual = statistics.median_high([speed for speed in known if speed] or [0])
+        for share, speed in zip(alike, speeds, strict=True):
             share.pace = speed / usual if speed is not None and usual else None
             if share.pace is not None:
                 share.worker.pace, share.worker.paced = share.pace, now

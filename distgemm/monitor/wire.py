@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import msgpack
+import numpy as np
 
 from distgemm.events import Described, Event, JobEnded, JobSubmitted, TaskLost, Usage
 from distgemm.units import printable
@@ -62,7 +63,9 @@ def unpack(packed: bytes) -> Iterator[Stamped]:
 
 
 def _plain(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") else vars(value)  # NumPy's scalars have `item`
+    if isinstance(value, int):  # of more than 64 bits
+        return float(value)
+    return value.item() if isinstance(value, np.generic) else vars(value)
 
 
 def _made(kind: Any, fields: dict[str, Any]) -> Any:

@@ -94,8 +94,7 @@ class Attempts:
         except Exception:
             self._check_device(order.job)
             raise
-        if trace := tracer.finish():
-            trace["reading"] = self._read()
+        if trace := tracer.finish(self._read):
             usage = replace(usage, trace=trace)
         if self._pipeline.is_near_client:  # which so hears some milliseconds before Dask tells it
             self._tell(order.job, "done", attempt, list(vars(usage).values()))

@@ -107,9 +107,9 @@ class Crew:
             raise ClusterLost(str(error)) from None
         return self._members.copy()
 
-    def known(self) -> list[str]:
+    def known(self) -> dict[str, Profile]:
         """The members as last seen."""
-        return list(self._members)
+        return self._members.copy()
 
     def expected(self) -> int:
         """How many workers there are, with those that a nanny is restarting."""

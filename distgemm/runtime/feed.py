@@ -27,8 +27,8 @@ T = TypeVar("T")
 _log = logging.getLogger("distgemm")
 
 _BATCH_SECONDS = 0.25
-_BATCH_EVENTS = 1000  # so that the scheduler's loop is never held for long
-_MOST_UNSENT = 256  # batches; beyond that the oldest are dropped
+_BATCH_EVENTS = 250  # so that the scheduler's loop is never held for long
+_MOST_UNSENT = 1024  # batches; beyond that the oldest are dropped
 _INSTALL_SECONDS, _CLOSE_SECONDS = 20.0, 1.0
 
 
@@ -38,7 +38,7 @@ class Feed:
         self._board, self._lock = Board(window_seconds=math.inf), threading.Lock()
         self._queue: deque[wire.Stamped] = deque()
         self._unsent: deque[tuple[int, bytes]] = deque(maxlen=_MOST_UNSENT)
-        self._numbers = itertools.count()
+        self._numbers, self._sending = itertools.count(), threading.Lock()
         self._woken, self._closed = threading.Event(), threading.Event()
         self._deadline = math.inf
         self.url: str | None = None
@@ -61,6 +61,11 @@ class Feed:
         with self._lock:
             return view(self._board)
 
+    def flush(self) -> None:
+        """Returns once the scheduler has every event so far."""
+        self._digest()
+        self._send()
+
     def remember(self, jobs: int) -> None:
         """Have the engine's own board keep at least so many."""
         self._board.most_ended = max(self._board.most_ended, jobs)
@@ -80,8 +85,7 @@ class Feed:
             self._woken.clear()
             closed = self._closed.is_set()
             try:
-                self._digest()
-                self._send()
+                self.flush()
             except Exception:
                 _log.debug("the dashboard is behind", exc_info=True)
 
@@ -95,15 +99,16 @@ class Feed:
                 if self.url is not None:
                     self._unsent.append((next(self._numbers), wire.pack(batch)))
             if not self._closed.is_set():
-                present = dict.fromkeys(self._crew.known(), Reading())
+                present = {w: Reading(device=p.device.name) for w, p in self._crew.known().items()}
                 self._board.roll_call(present, [self._client.id], wire.now())
 
     def _send(self) -> None:
-        while self._unsent and self._client.status == "running":
-            self._ask(self._deliver(*(oldest := self._unsent[0])))
-            with self._lock:
-                if self._unsent[0] is oldest:
-                    self._unsent.popleft()
+        with self._sending:
+            while self._unsent and self._client.status == "running":
+                self._ask(self._deliver(*(oldest := self._unsent[0])))
+                with self._lock:
+                    if self._unsent[0] is oldest:
+                        self._unsent.popleft()
 
     async def _install(self) -> Any:
         return await self._client.run_on_scheduler(server.install)

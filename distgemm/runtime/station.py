@@ -119,9 +119,10 @@ class Station:
         stations, own = self._stations, self._settings
         self.attempts.traced = on
         if on and (stations.sensors is None or stations.sensors.backend != own.backend):
-            stations.watch(
-                Sensors(str(stations.worker.name), own.backend, self.profile.device, own.cores)
-            )
+            with contextlib.suppress(Exception):  # as when no thread can be started
+                stations.watch(
+                    Sensors(str(stations.worker.name), own.backend, self.profile.device, own.cores)
+                )
 
     def close(self) -> None:
         with self._closing:

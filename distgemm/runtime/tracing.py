@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from distgemm import spans
 from distgemm.backends.base import Mark, Stream
-from distgemm.events import Stage, Trace
+from distgemm.events import Reading, Stage, Trace
 
 _log = logging.getLogger("distgemm")
 
@@ -85,12 +85,13 @@ class Tracer:
         except Exception:
             self._give_up()
 
-    def finish(self) -> Trace | None:
+    def finish(self, read: Callable[[], Reading]) -> Trace | None:
         self.collect()
         if not self._read:
             return None
         try:
             unions = [spans.packed_union(own, _MOST_SPANS) for own in self._intervals]
+            reading = read()
         except Exception:
             self._give_up()
             return None
@@ -101,7 +102,7 @@ class Tracer:
             spans=[packed for packed, _ in unions],
             busy_seconds=[seconds for _, seconds in unions],
             link_bytes=[sum(n for stage, n in self._copied if stage is link) for link in links],
-            reading={},
+            reading=reading,
         )
 
     def _give_up(self) -> None:

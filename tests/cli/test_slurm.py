@@ -59,6 +59,8 @@ def test_the_script_saves_progress_on_the_signal_requeues_itself_and_goes_on(slu
     assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "1"), log
     assert_close(np.load(directory / "last.npy"), exact)
     assert states(directory / "report.json") == ["skipped", "done", "done"]
+    pages = [directory / f"distgemm-{number}-{attempt}.html" for attempt in (1, 2)]
+    assert ['"state":"cancelled"' in page.read_text() for page in pages] == [True, False]
     report = json.loads((directory / "report.json").read_text())["jobs"][1]["report"]
     assert report["tiles_resumed"] > 0 and report["workers"] == 2
     assert "attempt 1 on n[1-2]" in log and "attempt 2 on n[1-2]" in log

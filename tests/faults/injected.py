@@ -66,6 +66,10 @@ def add(tile, amount):
     word[...] = np.array(float(value) + amount).astype(value.dtype).view(word.dtype).item()
 
 
+def pause(tile, seconds):
+    time.sleep(seconds)
+
+
 def throw(tile, error):
     raise type(error)(*error.args)
 

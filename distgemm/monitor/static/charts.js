@@ -2,8 +2,8 @@
 
 const STAGES = ["read", "upload", "compute", "download", "write"];
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
-// The golden angle keeps the hues of neighbours apart.
-const workerColour = (number) => `hsl(${(217 + number * 137.508) % 360} 62% ${number % 3 === 2 ? 42 : 55}%)`;
+// The golden ratio keeps the hues of neighbours apart. Red is left for trouble.
+const workerColour = (number) => `hsl(${30 + ((0.645 + number * 0.618) % 1) * 290} 60% ${number % 3 === 2 ? 40 : 54}%)`;
 
 function prepared(canvas) {
   const [width, height, scale] = [canvas.clientWidth, canvas.clientHeight, devicePixelRatio];
@@ -43,14 +43,14 @@ function drawTiles(canvas, [panels, rows, columns], colourOf) {
     if (fit > best.fit) best = { fit, across, wide, tall };
   }
   const [cellWidth, cellHeight] = [best.wide / columns, best.tall / rows];
-  const inset = best.fit >= 4 && rows * columns > 1 ? 1 : 0;
+  const [insetX, insetY] = [Number(cellWidth >= 5 && columns > 1), Number(cellHeight >= 5 && rows > 1)];
   for (let cell = 0; cell < panels * rows * columns; cell++) {
     const [panel, row, column] = [Math.floor(cell / rows / columns), Math.floor(cell / columns) % rows, cell % columns];
     const x = (panel % best.across) * (best.wide + gap) + column * cellWidth;
     const y = Math.floor(panel / best.across) * (best.tall + gap) + row * cellHeight;
     const [left, top] = [Math.round(x), Math.round(y)];
     pen.fillStyle = colourOf(cell);
-    pen.fillRect(left, top, Math.round(x + cellWidth) - left - inset, Math.round(y + cellHeight) - top - inset);
+    pen.fillRect(left, top, Math.round(x + cellWidth) - left - insetX, Math.round(y + cellHeight) - top - insetY);
   }
   return (x, y) => {
     const panel = Math.floor(y / (best.tall + gap)) * best.across + Math.floor(x / (best.wide + gap));

@@ -6,11 +6,11 @@ const sumOf = (items, value) => items.reduce((sum, item) => sum + Number(value(i
 function showFigures({ jobs, workers, history, history_seconds: seconds }, live) {
   const count = (state) => jobs.filter((job) => job.state === state).length;
   const listed = (states) => states.filter(count).map((state) => `${formatNumber(count(state))} ${state}`).join(", ");
-  const peak = Math.max(...history);
   const rate = live ? sumOf(workers, (worker) => worker.flops_per_second) : sumOf(history, (own) => own) / history.length;
+  const peak = Math.max(rate, ...history);
   setText("rate-label", live ? "Throughput" : "Mean throughput");
   setText("rate", rate || !live ? formatFlops(rate) : "Idle");
-  setText("rate-note", peak ? `peak ${formatFlops(peak)} in ${formatSeconds(seconds)}` : "");
+  setText("rate-note", peak ? `${formatFlops(peak)} at most, over ${formatSeconds(seconds)}` : "");
   drawHistory(byId("history"), history, peak, themed("accent"));
 
   const lead = live ? "running" : "done";
@@ -28,7 +28,7 @@ function showFigures({ jobs, workers, history, history_seconds: seconds }, live)
 
   const wrong = sumOf(workers, (worker) => worker.wrong_tiles);
   setText("retry-count", formatNumber(sumOf(jobs, (job) => job.retries)));
-  setText("retry-note", wrong ? `${formatCount(wrong, "wrong tile")} caught` : "in the jobs below", wrong ? "toned bad" : "muted");
+  setText("retry-note", wrong ? `${formatCount(wrong, "wrong tile")} caught` : jobs.length ? "in the jobs below" : "", wrong ? "toned bad" : "muted");
 }
 
 function showJobs(jobs, chosen, choose) {

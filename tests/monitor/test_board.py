@@ -1,0 +1,184 @@
+"""What a board makes of events, without a cluster."""
+
+import itertools
+import json
+import tracemalloc
+from dataclasses import replace
+
+import msgpack
+import numpy as np
+import pytest
+
+import distgemm as dg
+from distgemm import events, spans
+from distgemm.monitor import board as boards
+from distgemm.monitor import metrics, tile_map, wire
+from distgemm.monitor.board import Board
+from distgemm.planning import sheets
+from distgemm.planning.plan import plan_from
+from distgemm.planning.planner import plan_for, plan_in_parts
+from distgemm.request import make_request
+from distgemm.runtime.inline import HARDWARE
+from tests.monitor.watching import made_up
+from tests.support import random_cuts
+
+
+def board_of(stamped):
+    board = Board()
+    for at, event in stamped:
+        board.hear(event, at, "client")
+    return board
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_tile_is_drawn_with_the_task_that_makes_it(seed):
+    rng = np.random.default_rng(seed)
+    request = make_request("matmul", [dg.Spec((3, 40, 40), "f4")] * 2, {})
+    cuts = random_cuts(rng)(request.op, HARDWARE)
+    plan = plan_from(cuts, HARDWARE, 1, int(rng.integers(1, 30)))
+    drawn = tile_map.draw(sheets.of_plan(plan))
+    maker = {box: task for task in range(plan.tasks) for box in cuts.boxes(plan.tiles_of(task))}
+    assert drawn.tasks.size == drawn.tiles == len(maker)
+    assert all(maker[cuts.grid.box(*place)] == task for place, task in np.ndenumerate(drawn.tasks))
+
+
+def test_sparse_products_and_sums_in_parts_have_all_their_tasks_on_the_map(rng):
+    a = dg.BlockEll.from_dense(np.tril(rng.standard_normal((256, 256))), 16)
+    request, hardware = (
+        make_request("spmm", [a, np.ones((256, 64))], {}),
+        replace(HARDWARE, workers=4),
+    )
+    for plan in (
+        plan_for(request.op, request.pattern, hardware, 7),
+        plan_in_parts(request.op, request.pattern, hardware, 2),
+    ):
+        assert set(tile_map.draw(sheets.of_plan(plan)).tasks.flat) == set(range(plan.tasks))
+
+
+@pytest.mark.parametrize("counts", [(1, 1000, 1000), (10**6, 1, 1), (1, 1, 10**6), (90, 90, 90)])
+def test_a_huge_map_is_sampled_from_end_to_end(counts):
+    sheet = dict(zip(("batches", "rows", "columns"), counts, strict=True))
+    drawn = tile_map.draw([sheet | {"order": [], "tasks": 100, "starts": None}])
+    assert 1000 < drawn.tasks.size <= tile_map.MOST_CELLS and drawn.tiles == np.prod(counts)
+    assert drawn.tasks.min() == 0 and drawn.tasks.max() == 99
+
+
+def test_spans_keep_their_busy_time_however_often_they_are_merged(rng):
+    packed, seconds = spans.packed_union([(3, 4), (0, 2), (1, 1.5), (1, 2.5)], 9)
+    assert seconds == 3.5
+    assert spans.unpacked([(10, packed)]).tolist() == [[10, 12.5, 2.5], [13, 14, 1]]
+    kept = spans.NONE
+    for start in range(0, 1000, 10):  # busy for a tenth, but not from 400 to 600
+        new = [(t, t + 0.1, 0.1) for t in range(start, start + 10) if not 400 <= t < 600]
+        kept = spans.coarsened(np.concatenate([kept, np.reshape(new, (-1, 3))]), 64)
+    assert len(kept) <= 65 and kept[:, 2].sum() == pytest.approx(80)
+    assert spans.rates(kept, np.arange(0, 1001, 200)) == pytest.approx(
+        [0.1, 0.1, 0, 0.1, 0.1], abs=3e-3
+    )
+
+
+def test_progress_rate_and_time_left():
+    board = board_of(made_up("j", 40, [2, 2], until=11))
+    found = json.loads(json.dumps(board.overview(11), allow_nan=False))
+    (job,) = found["jobs"]
+    assert (job["state"], job["tasks_done"], job["seconds"], job["workers"]) == (
+        "running",
+        10,
+        11,
+        2,
+    )
+    assert job["flops_per_second"] == pytest.approx(1e14) and job["seconds_left"] == 29
+    assert [w["flops_per_second"] for w in found["workers"]] == pytest.approx([5e13] * 2)
+    assert found["history"][-23:] == pytest.approx([0] + [1e14] * 22)
+    assert [board.overview(now)["history_seconds"] for now in (11, 40, 999)] == [30, 60, 120]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "now", "stragglers"),
+    [
+        ([1, 1.2, 0.9, 1.1], 8, []),
+        ([1, 1, 2.5, 1], 8, ["gpu-2"]),
+        ([2, 1], 8, ["gpu-0"]),
+        ([0.01, 0.1], 0.5, []),  # too early to tell
+        ([1, 1, 1000], 2.5, []),
+        ([1, 1, 1000], 8, ["tcp://2"]),  # frozen before its first result
+    ],
+)
+def test_a_straggler_is_named(seconds, now, stragglers):
+    board = board_of(made_up("j", 600, seconds, until=now))
+    board.roll_call({worker: {"device": "H100"} for worker in board.workers}, ["client"], now)
+    assert [w["name"] for w in board.overview(now)["workers"] if w["straggler"]] == stragglers
+    sentence = board.detail("j", now)["bottleneck"]["sentence"]
+    assert all(name in sentence for name in stragglers) and ("pace" in sentence) == bool(stragglers)
+
+
+def test_no_worker_is_blamed_for_a_silent_client():
+    board = board_of(made_up("j", 600, [1, 1.1, 0.9], until=9))
+    assert not any(worker["straggler"] for worker in board.overview(60)["workers"])
+    assert board.detail("j", 60)["bottleneck"]["kind"] == "stalled"
+
+
+def test_a_slower_model_of_gpu_is_no_straggler():
+    board = board_of(made_up("j", 600, [1, 1, 3], until=9))
+    board.workers["tcp://2"].reading["device"] = "A100"
+    assert not any(worker["straggler"] for worker in board.overview(9)["workers"])
+
+
+@pytest.mark.parametrize(
+    ("busy", "now", "kind", "advice"),
+    [
+        ([0.95, 0.2, 0.9, 0.1, 0.1], 9, "compute", "tf32"),
+        ([0.9, 0.2, 0.3, 0.1, 0.1], 9, "read", "input files"),
+        ([0.2, 0.9, 0.3, 0.1, 0.1], 9, "upload", "engine.put"),
+        ([0.2, 0.2, 0.3, 0.8, 0.1], 9, "download", "keep=True"),
+        ([0.2, 0.2, 0.3, 0.1, 0.7], 9, "write", "output file"),
+        ([0.2, 0.2, 0.3, 0.1, 0.1], 9, "overhead", "too small"),
+        ([0.2, 0.2, 0.9, 0.1, 0.1], 99, "stalled", "90.00 s"),
+    ],
+)
+def test_the_sentence_on_the_bottleneck(busy, now, kind, advice):
+    stamped = made_up("j", 20, [1], until=9)
+    stamped[3][1].usage.trace["busy_seconds"] = busy
+    found = board_of(stamped).detail("j", now)["bottleneck"]
+    assert found["kind"] == kind and advice in found["sentence"]
+
+
+def test_history_is_bounded(monkeypatch):
+    monkeypatch.setattr(boards, "_DETAIL_BYTES", 200_000)
+    board, numbers, sizes = Board(), itertools.count(), []
+    board.most_ended = 50
+    tracemalloc.start()
+    for _ in range(3):
+        for number in itertools.islice(numbers, 100):
+            for at, event in made_up(f"j{number}", 2, [1], start=10.0 * number):
+                moved = replace(event, worker=f"w{number}") if hasattr(event, "worker") else event
+                board.hear(moved, at, "client")
+            board.roll_call({}, ["client"], at)
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert sizes[2] < 1.1 * sizes[1] and len(board.ended) == 50 and len(board.workers) <= 64
+    assert board.detail("j0", at) is None and board.detail("j250", at)["tiles"] is None
+    assert board.detail("j299", at)["tiles"]["states"] == [2, 2]
+    assert b"distgemm_worker_info{" not in metrics.exposition(board, at), "they have all left"
+    assert board.totals["jobs", "matmul", "done"] == 300
+
+
+def test_events_of_a_later_version_are_understood_as_far_as_they_can_be():
+    stamped = made_up("j", 4, [1])
+    entries = msgpack.unpackb(wire.pack(stamped))
+    for _, _, fields in entries:
+        fields.get("usage", fields)["novel"] = 1
+    assert list(wire.unpack(msgpack.packb([[0, "Novel", {}], *entries]))) == stamped
+
+
+def test_a_job_may_have_more_flops_than_64_bits_count():
+    event = events.JobStarted("j", None, "matmul", "cuda", "full", np.int64(9), 2**70)
+    assert list(wire.unpack(wire.pack([(0, event)]))) == [(0, event)]
+
+
+def test_what_is_published_is_short_printable_and_without_secrets():
+    error = "cannot read s3://key:secret@bucket/a.zarr?token=abc (\x1b[2J\udcff)" + "x" * 5000
+    shown = wire.published(events.JobEnded("j", "failed", 1, error)).error
+    assert (
+        shown.startswith(r"cannot read s3://bucket/a.zarr (\x1b[2J\udcff)") and len(shown) == 2000
+    )

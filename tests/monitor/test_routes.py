@@ -1,0 +1,203 @@
+"""The routes of real clusters, during and after real jobs."""
+
+import json
+import urllib.error
+
+import numpy as np
+import pytest
+
+import distgemm as dg
+from distgemm import spans
+from distgemm.monitor import wire
+from distgemm.monitor.board import Board
+from distgemm.runtime import sensors
+from tests.faults import injected
+from tests.faults.jobs import LIMIT, stop, striking, workload
+from tests.monitor.watching import detail, finished, get, in_process, overview, series, slowed
+from tests.support import BACKEND, WORKERS, assert_product, python, random, wait_until
+
+DONE = 'distgemm_jobs_ended_total{op="matmul",state="done"}'
+
+
+def named(engine, name):
+    return next((job for job in overview(engine)["jobs"] if job["name"] == name), {})
+
+
+@pytest.mark.parametrize("op", ["gemm", "conv", "spmm"])
+def test_a_job_is_shown_as_it_ran(limited, op, tmp_path):
+    engine, work = limited(memory_limit=LIMIT), workload(op)
+    job = finished(engine, op, *work.operands, **work.options, name=op, out=tmp_path / "c.npy")
+    found, report = detail(engine, job), job.report
+    assert (found["op"], found["name"], found["state"], found["error"]) == (op, op, "done", None)
+    assert found["tasks"] == found["tasks_done"] == report.tasks
+    assert found["flops_per_second"] * found["seconds"] == pytest.approx(report.flops)
+    assert found["operands"][-1]["shape"] == list(work.exact.shape)
+    assert found["operands"][-1]["path"] == str(tmp_path / "c.npy")
+    tiles = found["tiles"]
+    assert {tiles["legend"][state] for state in tiles["states"]} == {"done"}
+    assert len(set(tiles["owners"])) == len(found["timelines"]) == report.workers
+    assert all(0 < share <= 1 for share in found["busy"].values())
+    assert overview(engine)["version"] == 1 and named(engine, op)["id"] == job.id
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_timeline_agrees_with_the_report_and_with_cause_and_effect(limited, rng, shared):
+    engine, edge = limited(workers=1), 6144 if BACKEND == "cuda" else 1024
+    a, out = ((engine.empty if shared else np.empty)((edge, edge), "f4") for _ in range(2))
+    a[...] = random(rng, (edge,))
+    before, job = series(engine), finished(engine, "matmul", a, a, out=out)
+    found, report, after = detail(engine, job), job.report, series(engine)
+    moved = sum(after[key] - before[key] for key in after if key.startswith("distgemm_link_bytes"))
+    assert moved == report.traffic_bytes
+    assert 0.5 < report.stage_seconds["compute"] / report.kernel_seconds < 1.01  # steps can overlap
+    (timeline,) = found["timelines"]
+    lanes = dict(zip(report.stage_seconds, map(np.array, timeline["whole"]), strict=True))
+    assert [bool(len(lanes[stage])) for stage in ("read", "write")] == [not shared] * 2
+    lanes = {stage: lane for stage, lane in lanes.items() if len(lane)}
+    for stage, lane in lanes.items():
+        assert lane[:, 2].sum() == pytest.approx(report.stage_seconds[stage], rel=0.01, abs=1e-4)
+        assert lane[:, 0].min() > -0.05 and lane[:, 1].max() < found["seconds"] + 0.05
+    for column, reduce in ((0, np.min), (1, np.max)):
+        times = [reduce(lanes[stage][:, column]) for stage in ("upload", "compute", "download")]
+        assert times == sorted(times)
+
+
+def test_resident_data_and_sums_in_parts_are_shown(engine, rng):
+    a = engine.put(random(rng, (16, 40_000)), tasks=2)
+    job = finished(engine, "matmul", a, random(rng, (40_000, 2)), tasks=40)
+    found = detail(engine, job)
+    assert job.plan.split and found["tasks_done"] == found["tasks"] == job.report.tasks
+    assert found["operands"][0]["road"] == "resident"
+    assert [own["op"] for own in overview(engine)["jobs"][:2]] == ["matmul", "put"]
+
+
+def test_workers_report_their_devices(engine):
+    engine.matmul(np.ones((300, 300)), np.ones((300, 300)), tasks=8)
+    wait_until(lambda: all("utilization" in own for own in overview(engine)["workers"]))
+    workers = overview(engine)["workers"]
+    assert {own["address"] for own in workers} == set(engine._crew.members())
+    for own in workers:
+        profile = engine._crew.members()[own["address"]]
+        assert own["device"] == profile.device.name and 0 <= own["utilization"] <= 1
+        assert 0 < own["used_bytes"] < own["total_bytes"]
+        if BACKEND == "cuda":
+            assert own["gpu"] == profile.device.identity and 10 < own["celsius"] < 100
+
+
+def test_failures_retries_and_cancelling(engine, rng):
+    a, before = random(rng, (256, 256)), series(engine)
+    with striking(engine, list(engine._crew.members()), injected.throw, 999, OSError("no <b>")):
+        failed = engine.submit("matmul", a, a)
+        with pytest.raises(dg.JobFailed) as caught:
+            failed.result()
+    found = detail(engine, failed)
+    assert (found["state"], found["error"]) == ("failed", str(caught.value))
+    assert found["retries"] == len(found["losses"]) == 3 and "no <b>" in found["losses"][0]
+    key = 'distgemm_task_retries_total{op="matmul"}'
+    assert series(engine)[key] - before[key] == 3
+    with slowed(engine, *[0.2] * WORKERS):
+        job = engine.submit("matmul", a, a, tasks=200)
+        wait_until(lambda: detail(engine, job)["tasks_done"])
+        assert detail(engine, job)["state"] == "running" and job.cancel()
+    assert detail(engine, job)["state"] == "cancelled"
+    wait_until(lambda: {own["state"] for own in overview(engine)["workers"]} == {"idle"})
+
+
+def test_a_resumed_job_shows_what_was_there_already(limited, tmp_path):
+    engine, work, out = limited(memory_limit=LIMIT), workload("gemm"), tmp_path / "c.npy"
+    with pytest.raises(SystemExit):
+        work.disturbed(engine, stop, after=8, out=out)
+    job = finished(engine, "gemm", *work.operands, **work.options, out=out)
+    found = detail(engine, job)
+    assert found["tasks_resumed"] == job.report.tasks_resumed >= 8
+    assert found["tasks_done"] == found["tasks"]
+    tiles = found["tiles"]
+    assert {tiles["legend"][state] for state in tiles["states"]} == {"done", "resumed"}
+
+
+def test_a_job_of_a_file_is_queued_while_another_has_the_workers(engine, rng, tmp_path):
+    np.save(tmp_path / "a.npy", random(rng, (256, 256)))
+    jobs = [{"op": "matmul", "inputs": ["a.npy"] * 2, "out": f"{n}.npy", "tasks": 64} for n in "xy"]
+    (tmp_path / "jobs.json").write_text(json.dumps({"jobs": jobs}))
+    code = "import sys, distgemm as dg; dg.run_jobs(sys.argv[1], dg.Engine(*sys.argv[2:]))"
+    with slowed(engine, *[0.3] * WORKERS):
+        address = engine.client.scheduler.address
+        client = python(code, tmp_path, tmp_path / "jobs.json", address, BACKEND)
+        try:
+            wanted = ["queued", "running"]
+            wait_until(lambda: sorted(x["state"] for x in overview(engine)["jobs"][:2]) == wanted)
+        finally:
+            client.kill()
+            client.communicate()
+    gone = [("failed", "its client has gone")] * 2
+    wait_until(lambda: [(x["state"], x["error"]) for x in overview(engine)["jobs"][:2]] == gone)
+
+
+def test_several_engines_share_one_page_and_one_set_of_series(engine, limited):
+    before, a = series(engine), np.ones((8, 8))
+    for number, other in enumerate((limited(), limited())):
+        assert other.dashboard_url == engine.dashboard_url
+        other.matmul(a, a, name=f"of engine {number}")
+        other.close()  # which sends what is left
+    after = series(engine)
+    assert after[DONE] - before[DONE] == 2 and any(
+        key.startswith("dask_scheduler") for key in after
+    )
+    wait_until(lambda: named(engine, "of engine 0") and named(engine, "of engine 1"))
+
+
+@pytest.mark.parametrize(
+    "route", ["distgemm", "distgemm/jobs.json", "distgemm/job.json", "metrics"]
+)
+def test_the_routes_only_read(engine, route):
+    url = engine.dashboard_url.removesuffix("distgemm") + route
+    assert url.startswith("http://127.0.0.1:") and get(f"{url}?id=%00..&worker=%3Cb%3E")
+    for method in ("POST", "PUT", "DELETE", "PATCH"):
+        with pytest.raises(urllib.error.HTTPError, match="405"):
+            get(url, method=method, data=b"{}")
+
+
+def test_without_monitoring_nothing_is_recorded(engine, limited, tmp_path):
+    quiet = limited(monitor=False)
+    job = finished(quiet, "matmul", np.ones((8, 8)), np.ones((8, 8)))
+    assert quiet.dashboard_url is None and job.report.stage_seconds == {}
+    assert detail(engine, job) is None
+    with pytest.raises(dg.InvalidInput, match="monitor=True"):
+        quiet.save_dashboard(tmp_path / "page.html")
+    with pytest.raises(dg.InvalidInput, match="True or False"):
+        limited(monitor="no")
+
+
+def broken(*_, **__):
+    raise RuntimeError("a fault in monitoring")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (spans, "packed_union"),
+        (sensors, "_of_cpu"),
+        (sensors.Sensors, "read"),
+        (sensors.Sensors, "__init__"),
+        (wire, "published"),
+        (wire, "unpack"),
+        (Board, "_apply"),
+        (Board, "roll_call"),
+    ],
+)
+def test_a_fault_in_monitoring_fails_no_job(monkeypatch, rng, owner, name):
+    monkeypatch.setattr(owner, name, broken)
+    a = random(rng, (64, 64))
+    with in_process() as cluster, dg.Engine(cluster, "cpu") as engine:
+        assert_product(engine.matmul(a, a, tasks=4), a, a)
+        assert engine.last_report.retries == 0
+        assert "dask_scheduler_workers" in get(engine.dashboard_url.replace("distgemm", "metrics"))
+
+
+def test_a_scheduler_that_refuses_the_page_still_computes_and_the_report_is_whole(caplog, tmp_path):
+    a = np.ones((8, 8))
+    with in_process(blocked_handlers=["run_function"]) as own, dg.Engine(own, "cpu") as engine:
+        assert engine.matmul(a, a, name="unseen")[0, 0] == 8 and engine.dashboard_url is None
+    assert "there is no dashboard" in caplog.text
+    engine.save_dashboard(tmp_path / "page.html")
+    assert '"name":"unseen"' in (tmp_path / "page.html").read_text()

@@ -1,0 +1,114 @@
+"""Reading a dashboard's routes, slowing real jobs down, and making events up."""
+
+import contextlib
+import json
+import math
+import re
+import time
+import urllib.request
+
+import numpy as np
+from distributed import LocalCluster
+
+from distgemm import events, spans
+from distgemm.monitor import wire
+from tests.faults import injected
+from tests.faults.jobs import striking
+
+MARKUP = '</script><img src=x onerror="window.hit=1"><!-- $x {{y}} &amp;'
+_open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+
+
+def get(url, **request):
+    with _open(urllib.request.Request(url, **request), timeout=30) as reply:
+        return reply.read().decode()
+
+
+def overview(engine):
+    return json.loads(get(f"{engine.dashboard_url}/jobs.json"))
+
+
+def detail(engine, job):
+    engine._feed.flush()
+    return json.loads(get(f"{engine.dashboard_url}/job.json?id={job.id}"))
+
+
+def series(engine):
+    """By name and labels, as they are written. None may come twice."""
+    engine._feed.flush()
+    text = get(engine.dashboard_url.removesuffix("distgemm") + "metrics")
+    pairs = [line.rsplit(" ", 1) for line in text.splitlines() if line and line[0] != "#"]
+    assert len(dict(pairs)) == len(pairs)
+    return {key: float(value) for key, value in pairs}
+
+
+def record_in(path):
+    found = re.search(r'type="application/json">(.*?)</script>', path.read_text(), re.DOTALL)
+    return json.loads(found[1])
+
+
+def in_process(**scheduler):
+    return LocalCluster(
+        n_workers=1,
+        processes=False,
+        protocol="tcp://",
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False} | scheduler,
+    )
+
+
+def finished(engine, op, *operands, **options):
+    job = engine.submit(op, *operands, **options)
+    job.result()
+    return job
+
+
+@contextlib.contextmanager
+def slowed(engine, *seconds):
+    """Each worker pauses so long after every tile."""
+    with contextlib.ExitStack() as faults:
+        for worker, pause in zip(sorted(engine._crew.members()), seconds, strict=False):
+            faults.enter_context(striking(engine, [worker], injected.pause, math.inf, pause))
+        yield
+
+
+def made_up(name, tasks, seconds_by_worker, start=0.0, until=None):
+    """The stamped events of a job on workers that take so many seconds for each task."""
+    rows = next(n for n in range(math.isqrt(tasks), 0, -1) if not tasks % n)
+    sheet = {"batches": 1, "rows": rows, "columns": tasks // rows, "order": [0, 12, 2, 1]}
+    sheet |= {"tasks": tasks, "starts": None, "flops": 1e14 * tasks}
+    array = {"shape": [1 << 20] * 2, "dtype": "float32", "road": "file", "path": None}
+    operands = [array | {"name": key} for key in ("a", "b", "out")]
+    found = [
+        (start, events.JobSubmitted(name, name, "matmul", "cuda", "full", operands, [sheet], 9.0)),
+        (start, events.JobStarted(name, name, "matmul", "cuda", "full", tasks, 0)),
+    ]
+    shares = np.array_split(np.arange(tasks), len(seconds_by_worker))
+    for number, (own, seconds) in enumerate(zip(shares, seconds_by_worker, strict=True)):
+        steps = [(n * seconds / 40, (n + 0.9) * seconds / 40) for n in range(40)]
+        packed, busy = spans.packed_union(steps, 96)
+        reading = {"name": f"gpu-{number}", "device": "H100", "celsius": 60, "utilization": 0.9}
+        trace = {"seconds": seconds, "flops": 0, "spans": [packed] * 5, "busy_seconds": [busy] * 5}
+        usage = events.Usage(
+            0, 0, 0, 0, 0, trace=trace | {"link_bytes": [9, 9], "reading": reading}
+        )
+        for place, task in enumerate(own.tolist()):
+            at, worker = start + place * seconds, f"tcp://{number}"
+            found.append((at, events.TaskSent(name, task, worker)))
+            found.append((at + seconds, events.TaskDone(name, task, worker, usage)))
+    found.sort(key=lambda pair: pair[0])
+    found.append((found[-1][0], events.JobEnded(name, "done", found[-1][0] - start)))
+    return [pair for pair in found if until is None or pair[0] <= until]
+
+
+def play(engine, scheduler, tasks, seconds_by_worker):
+    """Send a scheduler of this process a made-up job that is nearly done. Returns its seconds."""
+    now, length = wire.now(), tasks // len(seconds_by_worker) * min(seconds_by_worker)
+    stamped = made_up("huge", tasks, seconds_by_worker, start=now - 0.98 * length, until=now)
+    batches = [wire.pack(stamped[first : first + 250]) for first in range(0, len(stamped), 250)]
+    scheduler.extensions["distgemm"].board.roll_call = lambda *_: None  # Dask has no such workers
+    start = time.perf_counter()
+    for number, batch in enumerate(batches):
+        engine.client.sync(engine._feed._deliver, number, batch)
+    return time.perf_counter() - start
