@@ -46,6 +46,13 @@ def of(job: JobView, now: float) -> tuple[str, str]:
             "No stage is busy for half of the time, because the steps are too small to overlap; "
             "more work in each call, fewer tasks or a higher memory_limit would help."
         )
+    if stage is Stage.COMPUTE and shares[stage] < _COMPUTE_BOUND:
+        stage = max((own for own in Stage if own is not Stage.COMPUTE), key=shares.__getitem__)
+        what, advice = _advice(job, stage)
+        return stage.name.lower(), (
+            f"Computing {shares[Stage.COMPUTE]:.0%} of the time, and otherwise held back most by "
+            f"{what}; {advice}."
+        )
     what, advice = _advice(job, stage)
     return stage.name.lower(), f"Bound by {what}, {shares[stage]:.0%} of the time; {advice}."
 

@@ -129,6 +129,7 @@ def test_a_slower_model_of_gpu_is_no_straggler():
     [
         ([0.95, 0.2, 0.9, 0.1, 0.1], 9, "compute", "tf32"),
         ([0.9, 0.2, 0.3, 0.1, 0.1], 9, "read", "input files"),
+        ([0.4, 0.2, 0.6, 0.1, 0.1], 9, "read", "Computing 60%"),
         ([0.2, 0.9, 0.3, 0.1, 0.1], 9, "upload", "engine.put"),
         ([0.2, 0.2, 0.3, 0.8, 0.1], 9, "download", "keep=True"),
         ([0.2, 0.2, 0.3, 0.1, 0.7], 9, "write", "output file"),
