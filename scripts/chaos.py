@@ -120,9 +120,10 @@ class Trial:
         except SystemExit:
             assert not os.path.exists(str(self.options["out"]))
         result = self.work.run(self.engine, **self.options)
-        report = self.engine.last_report
+        report, work = self.engine.last_report, self.work
+        plan = self.engine.plan(work.op, *work.operands, **work.options | self.options)
         # Tiles that are smaller than a Zarr chunk count only once they have filled it.
-        small = result.endswith(".zarr") and zarr.open(result, mode="r").nchunks < report.tasks
+        small = result.endswith(".zarr") and zarr.open(result, mode="r").nchunks < plan.tiling.count
         assert report.tiles_resumed or small
         return result
 

@@ -13,6 +13,7 @@ import onnx.inliner
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from packaging.version import Version
 
 import distgemm as dg
 from distgemm.onnx import reference_ops, run_node
@@ -22,7 +23,7 @@ COUNTS = {
     "Conv": 6,
     "ConvTranspose": 11,
     "ConvInteger": 2,
-    "Gemm": 22,
+    "Gemm": 22 if Version(onnx.__version__) >= Version("1.24") else 11,
     "MatMul": 7,
     "MatMulInteger": 1,
 }

@@ -62,6 +62,7 @@ def test_a_chain_of_all_three_never_passes_through_the_client(engine, rng, monke
 def test_dask_counts_the_pieces_and_dropping_the_handle_frees_them(own, rng):
     resident = own.put(random(rng, (8, 512, 512)))
     kept = own.matmul(resident, resident, keep=True)
+    wait_until(lambda: own.keys() <= own.client.who_has().keys())  # Dask hears a moment later
     sizes = own.client.nbytes(list(own.keys()), summary=False)
     assert sum(sizes.values()) == resident.nbytes + kept.nbytes == 16 * 2**20
     assert sum(bool(own.keys() & set(keys)) for keys in own.client.has_what().values()) == WORKERS
@@ -97,9 +98,9 @@ def test_the_pieces_are_on_the_gpu_and_its_memory_comes_back(own):
 def test_tasks_go_where_their_pieces_are(own, rng):
     a = random(rng, (16, 256, 256))
     own.nearly_full = own.put(np.ones(1000))  # so that the next one begins on another worker
-    resident = own.put(a)
+    resident, tasks = own.put(a), 2 * WORKERS  # all in flight, so that a slow worker loses none
     for _ in range(2):
-        resident = own.gemm(resident, resident, alpha=1 / 16, keep=True, tasks=8)
+        resident = own.gemm(resident, resident, alpha=1 / 16, keep=True, tasks=tasks)
         a = wide(a) @ wide(a) / 16
         report = own.last_report
         assert (report.workers, report.traffic_bytes, report.peer_bytes) == (WORKERS, 0, 0)

@@ -28,7 +28,6 @@ class Tile:
     number: int  # in the order of the tiles
     region: Box  # of the output
     room: Array  # where it stays on the device, if it does
-    closing: bool  # whether it is among the last of its task
     transfers: list[Transfer] = field(default_factory=list)
 
 
@@ -93,9 +92,7 @@ class Deliveries:
         tile, downloads = portion.tile, self._stages.downloads
         if tile.room is None:
             stop, tracer = self._workspace.stop, self._tracer
-            return downloads.start(
-                self._sink, portion.region, portion.array, end, stop, tracer, tile.closing
-            )
+            return downloads.start(self._sink, portion.region, portion.array, end, stop, tracer)
         return downloads.hand_over(self._sink, tile.region, end) if portion.last else Transfer()
 
     def _examine(self, portion: Portion, end: Mark) -> Transfer:

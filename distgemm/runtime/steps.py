@@ -33,8 +33,6 @@ _MOST_BYTES_AHEAD = 384 * MiB
 # The link serves copies in the order in which it gets them, and staged ones come late. Only this
 # much may overtake those of the first step, such as a convolution's weights.
 _MOST_OVERTAKING_BYTES = 32 * MiB
-# The device idles during the first uploads of a task and its last downloads.
-_OPENING_BYTES, _CLOSING_BYTES = 128 * MiB, 64 * MiB
 
 
 class Task:
@@ -65,10 +63,9 @@ class Task:
     def issue(self, tiles: range) -> None:
         """Queue every step. One task at a time may do this."""
         cuts, numbers = self._workspace.cuts, iter(tiles)
-        closing = tiles.stop - _CLOSING_BYTES // max(1, cuts.footprint.output)
         for boxes in cuts.order.groups(cuts.grid, tiles):
             assert len(boxes) <= cuts.output_slots
-            begun = [self._begin(next(numbers), box, closing) for box in boxes]
+            begun = [self._begin(next(numbers), box) for box in boxes]
             portions = list(zip(*map(cuts.portions, boxes), strict=True))
             for own in portions:
                 last = own is portions[-1]
@@ -97,14 +94,13 @@ class Task:
         with contextlib.suppress(Exception):  # a broken device repeats the first error
             self._stages.backend.synchronize()
 
-    def _begin(self, number: int, box: Box, closing: int) -> Tile:
+    def _begin(self, number: int, box: Box) -> Tile:
         op = self._op
         if not isinstance(op, Spmm):  # whose tiles have as much work as they have blocks
             self._tracer.flops += op.flops * math.prod(shape_of(box)) / math.prod(op.space)
         region = op.region(op.output, box, range(0))
         strides = op.output.strides(shape_of(region), self._assignment.sink.transposed)
-        room = self._sink.room(region, op.output.dtype, strides)
-        return Tile(number, region, room, number >= closing)
+        return Tile(number, region, self._sink.room(region, op.output.dtype, strides))
 
     def _portion(self, tile: Tile, box: Box, last: bool) -> Portion:
         op, workspace = self._op, self._workspace
@@ -169,8 +165,7 @@ class Task:
         uploads, source = self._stages.uploads, self._sources[number]
         found = self._in_place(number, box, array)
         if found is None:
-            stop, opening = self._workspace.stop, self._uploaded_bytes < _OPENING_BYTES
-            upload = uploads.start(source, box, array, free, stop, self._tracer, opening)
+            upload = uploads.start(source, box, array, free, self._workspace.stop, self._tracer)
             panel = Panel(old.buffer, old.spare, array, upload)
         else:
             upload = Transfer()

@@ -28,7 +28,6 @@ from distgemm.units import KiB, MiB
 _BUFFERS_PER_THREAD = 4
 _BUFFER_BYTES = (64 * KiB, 16 * MiB)
 _EARLY_BYTES, _EARLY_CHUNK_BYTES = 384 * MiB, 8 * MiB
-_AWAITED_CHUNK_BYTES = 2 * MiB
 _GRAIN_BYTES = 4 * MiB  # in which an operand's own small chunks are moved together
 LEAST_HOST_BYTES = _BUFFERS_PER_THREAD * _BUFFER_BYTES[0]
 
@@ -106,12 +105,8 @@ class Channel:
         after: Mark | None,
         stop: threading.Event,
         tracer: Tracer = UNTRACED,
-        awaited: bool = False,
     ) -> Transfer:
-        """Copy between a region of an operand and `array`, once the device has reached `after`.
-
-        Nothing overlaps with a copy that is `awaited`, so as many threads as can share it.
-        """
+        """Copy between a region of an operand and `array`, once the device has reached `after`."""
         box, picking = resolved(region)
         window = None if picking else access.window(box)
         if window is not None and self._backend.copies_directly(window, array):
@@ -161,8 +156,6 @@ class Channel:
         self._burst_bytes += size
         early = self._burst_bytes <= _EARLY_BYTES and access.grain is None
         chunk_bytes = min(self._buffer_bytes, _EARLY_CHUNK_BYTES) if early else self._buffer_bytes
-        if awaited and access.grain is None:
-            chunk_bytes = min(chunk_bytes, _AWAITED_CHUNK_BYTES)
         chunks = [
             self._pool.submit(move, within(chunk, part))
             for part in parts
