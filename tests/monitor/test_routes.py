@@ -1,6 +1,8 @@
 """The routes of real clusters, during and after real jobs."""
 
 import json
+import os
+import signal
 import urllib.error
 
 import numpy as np
@@ -12,8 +14,17 @@ from distgemm.monitor import wire
 from distgemm.monitor.board import Board
 from distgemm.runtime import sensors
 from tests.faults import injected
-from tests.faults.jobs import LIMIT, stop, striking, workload
-from tests.monitor.watching import detail, finished, get, in_process, overview, series, slowed
+from tests.faults.jobs import LIMIT, signalling, staffed, stop, striking, workload
+from tests.monitor.watching import (
+    detail,
+    finished,
+    get,
+    in_process,
+    overview,
+    record_in,
+    series,
+    slowed,
+)
 from tests.support import BACKEND, WORKERS, assert_product, python, random, wait_until
 
 DONE = 'distgemm_jobs_ended_total{op="matmul",state="done"}'
@@ -201,3 +212,32 @@ def test_a_scheduler_that_refuses_the_page_still_computes_and_the_report_is_whol
     assert "there is no dashboard" in caplog.text
     engine.save_dashboard(tmp_path / "page.html")
     assert '"name":"unseen"' in (tmp_path / "page.html").read_text()
+
+
+def test_a_killed_worker_is_shown_as_gone_and_a_report_outlasts_the_scheduler(tmp_path):
+    (tmp_path / "bokeh.py").write_text("raise ImportError")
+    work = workload("gemm")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)  # which the cluster's processes inherit
+        engine = dg.Engine(backend=BACKEND, workers=2, memory_limit=LIMIT, silence_seconds=5)
+    with engine:
+        root = engine.dashboard_url.removesuffix("distgemm")
+        assert get(root) == get(f"{root}status") == get(engine.dashboard_url), "without Bokeh"
+        work.disturbed(engine, signalling(engine), name="survivor", keep=True)
+        staffed(engine)
+        wait_until(lambda: named(engine, "survivor").get("state") == "done")
+        job = named(engine, "survivor")
+        assert job["retries"] == engine.last_report.retries > 0
+        assert job["tasks_done"] == job["tasks"]
+        states = ["gone", "idle", "idle"]
+        wait_until(lambda: sorted(own["state"] for own in overview(engine)["workers"]) == states)
+        assert sum(key.startswith("distgemm_worker_info") for key in series(engine)) == 2
+
+        scheduler = engine.client.run_on_scheduler(os.getpid)
+        with pytest.raises(dg.JobFailed) as caught:
+            workload("gemm", tasks=300).disturbed(
+                engine, lambda _: os.killpg(scheduler, signal.SIGKILL), name="orphan"
+            )
+    engine.save_dashboard(tmp_path / "page.html")
+    last = record_in(tmp_path / "page.html")["overview"]["jobs"][0]
+    assert (last["name"], last["state"], last["error"]) == ("orphan", "failed", str(caught.value))
