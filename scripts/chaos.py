@@ -182,8 +182,10 @@ def _check_for_leaks(engine: dg.Engine, directory: Path, descriptors: int) -> No
     assert not hidden(directory), hidden(directory)
     wait_until(lambda: not held(engine.client) and not engine.client.futures)
     wait_until(lambda: set(engine.client.run(stations).values()) == {1})
-    # Each thread of a worker that copies has a connection to the client.
-    assert psutil.Process().num_fds() < descriptors + 40 + 3 * psutil.cpu_count()
+    # A worker has two staging buffers for each of its cores, and each takes three in the client.
+    found, most = psutil.Process().num_fds() - descriptors, 40 + 6 * psutil.cpu_count()
+    print(f", {found} more descriptors", end="")
+    assert found < most
 
 
 @click.command(help=__doc__)

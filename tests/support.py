@@ -158,13 +158,20 @@ def random_cuts(rng):
     return choose
 
 
+class _Script(subprocess.Popen):
+    def __exit__(self, kind, *rest):
+        if kind is not None:  # or a failed test would wait for its job
+            self.kill()
+        return super().__exit__(kind, *rest)
+
+
 def python(code, directory, *arguments, **popen):
     """Start a script that has no `__main__` guard."""
     script = directory / "script.py"
     script.write_text(textwrap.dedent(code))
     paths = os.pathsep.join([ROOT, *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = {**os.environ, "PYTHONPATH": paths, **popen.pop("env", {})}
-    return subprocess.Popen(
+    return _Script(
         [sys.executable, str(script), *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

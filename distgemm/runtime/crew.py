@@ -34,6 +34,7 @@ _FRESH_SECONDS = 1.0  # how long the list of workers is trusted
 _GLANCE_SECONDS = 0.4  # the same while a job runs
 _SCHEDULER_SILENCES = 2.4  # how long the scheduler may be silent, beside a worker
 _STOP_SECONDS = 30.0  # how long a worker may take to stop a job
+_LATE_SECONDS = 5.0  # how long closing waits for one that is being set up
 
 
 @dataclass(frozen=True)
@@ -243,6 +244,10 @@ class Crew:
                 self.client.unsubscribe_topic(topic_of(self.engine))
             if not self.dedicated:
                 self._on_members(errands.close_station, self._members.copy(), self.engine)
+                with self._lock:
+                    late = {self._joining[address] for address in self._opening}
+                for thread in late:  # which needs the client to undo its work
+                    thread.join(_LATE_SECONDS)
         self._pulse.close()
         self.lender.close()
 
@@ -279,10 +284,12 @@ class Crew:
             surveys = self.link.run(errands.survey, new, seconds)
             with self._lock:
                 self._surveys |= surveys
-                settings = self._places(waiting, threads)
+                settings = {} if self._closed else self._places(waiting, threads)
             opened = self.link.run(errands.open_station, settings, seconds, settings)
             for address, profile in opened.items():
                 self._admit(address, profile)
+            if self._closed and not self.dedicated:  # too late for `close` to know of them
+                self.link.run(errands.close_station, opened, _STOP_SECONDS, self.engine)
         except BackendUnavailable:
             pass  # the next look says so
         finally:

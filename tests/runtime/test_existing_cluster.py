@@ -6,12 +6,15 @@ import os
 import socket
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
 from distributed import Client
 
 import distgemm as dg
+from distgemm.runtime import calibration
 from distgemm.storage.lender import Lender
 from tests.conv import reference as conv
 from tests.places import assert_each_close, run
@@ -146,6 +149,29 @@ def test_a_worker_that_is_new_under_its_old_address_is_set_up_again(client):
         client.run(as_new)
         assert np.all(engine.matmul(np.ones((8, 8)), np.ones((8, 8)), tasks=4) == 8)
         assert {profile.token for profile in engine._crew.members().values()} - tokens
+
+
+def test_an_engine_that_closes_while_a_worker_is_being_set_up_leaves_nothing_there(client):
+    def open_slowly(seconds):
+        measure = getattr(calibration.measure, "real", calibration.measure)
+        calibration.measure = lambda *arguments: time.sleep(seconds) or measure(*arguments)
+        calibration.measure.real = measure
+
+    def workspaces(dask_worker):
+        return sum(thread.name.startswith("distgemm-compute") for thread in threading.enumerate())
+
+    wait_until(lambda: stations(client) == 0)
+    try:
+        with dg.Engine(client, BACKEND) as engine:
+            client.run(open_slowly, 1)
+            engine._crew.forget(next(iter(engine._crew.members())))
+            engine._crew.look()
+            wait_until(lambda: engine._crew._opening)
+            time.sleep(0.3)
+        wait_until(lambda: not engine._crew._joining)
+    finally:
+        client.run(open_slowly, 0)
+    assert stations(client) == 0 and not any(client.run(workspaces).values())
 
 
 def test_a_killed_client_frees_the_workers(scheduler_file, client, tmp_path):
