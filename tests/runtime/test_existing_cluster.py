@@ -261,7 +261,9 @@ def test_dask_spills_resident_pieces_and_brings_them_back(client, rng):
 
 def test_pieces_that_dask_has_moved_are_found(client, rng):
     a = random(rng, (8, 300, 300))
-    with dg.Engine(client, BACKEND) as engine:
+    client.amm.stop()  # Dask's memory manager would drop the new replicas again
+    with dg.Engine(client, BACKEND) as engine, contextlib.ExitStack() as afterwards:
+        afterwards.callback(client.amm.start)
         resident = engine.put(a, tasks=4)
         wait_until(lambda: sum(map(len, client.has_what().values())) == 4)
         (first, keys), (second, _) = client.has_what().items()
