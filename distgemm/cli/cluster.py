@@ -133,9 +133,11 @@ def stop(file: str) -> None:
 @contextlib.contextmanager
 def _serving() -> Iterator[None]:
     """SIGTERM is how a service is ended. SIGUSR1 is a warning for the jobs, which need it still."""
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    before = signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     try:
         yield
     except SystemExit as stop:
         if stop.code != signals.STOPPED:
             raise
+    finally:
+        signal.signal(signal.SIGUSR1, before)

@@ -13,6 +13,7 @@ import zarr
 from distributed import Client
 
 import distgemm as dg
+from distgemm.events import TaskDone
 from distgemm.runtime import standing
 from tests.conv import reference as conv
 from tests.faults.jobs import LIMIT, workload
@@ -247,7 +248,8 @@ def test_a_slow_worker_does_less_and_one_that_joins_with_less_memory_helps(netwo
         engine._see_through(job)
         assert job.result().tobytes() == expected.tobytes()
         by_worker = {
-            worker: [e.usage for e in done if e.worker == worker] for worker in client.nthreads()
+            worker: [e.usage for e in done if isinstance(e, TaskDone) and e.worker == worker]
+            for worker in client.nthreads()
         }
         assert 0 < len(by_worker[slow]) < len(by_worker[fast]) / 2
         assert 0 < max(usage.peak_bytes for usage in by_worker[newcomer()]) <= planned // 2
