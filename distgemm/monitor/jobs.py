@@ -38,7 +38,8 @@ class JobView:
         self.replan(what.sheets, ())
 
     def replan(self, sheets: Sequence[Sheet], resumed: Sequence[int]) -> None:
-        self._sheets, self._map = sheets, list[tile_map.TileMap]()
+        self._sheets = sheets
+        self._map: tile_map.TileMap | None = None  # until someone looks
         self._firsts = [0, *itertools.accumulate(sheet["tasks"] for sheet in sheets)]
         self.tasks, self.flops = self._firsts[-1], sum(sheet["flops"] for sheet in sheets)
         self._states = np.zeros(self.tasks, np.uint8)
@@ -51,7 +52,8 @@ class JobView:
         """About what `forget_details` frees, with the map that may yet be drawn."""
         shares = sum(_SHARE_BYTES + own.timeline.nbytes for own in self.shares.values())
         starts = sum(40 * len(sheet["starts"] or ()) + 400 for sheet in self._sheets)
-        return self._states.nbytes + self._owners.nbytes + shares + starts
+        drawn = 4 * min(tile_map.count_tiles(self._sheets), tile_map.MOST_CELLS)
+        return self._states.nbytes + self._owners.nbytes + shares + starts + drawn
 
     def sent(self, task: int, worker: WorkerView, at: float) -> None:
         share = self._share(worker)
@@ -101,7 +103,7 @@ class JobView:
                 self._states[task], self._owners[task] = _WAITING, -1
 
     def forget_details(self) -> None:
-        self.detailed, self.shares, self._sheets, self._map = False, {}, (), []
+        self.detailed, self.shares, self._sheets, self._map = False, {}, (), None
         self._states, self._owners = self._states[:0].copy(), self._owners[:0].copy()
         self.what = replace(self.what, sheets=())
 
@@ -139,8 +141,7 @@ class JobView:
 
     def tiles(self) -> dict[str, Any]:
         """An owner is a place in `workers`, or -1."""
-        drawn = self._map[0] if self._map else tile_map.draw(self._sheets)
-        self._map = [] if self.ended else [drawn]
+        drawn = self._map = self._map or tile_map.draw(self._sheets)
         tasks = drawn.tasks.ravel()
         return {
             "count": drawn.tiles,

@@ -1,6 +1,6 @@
 """A board as Prometheus series. Labels come from fixed sets, or name the workers now present."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
@@ -46,16 +46,17 @@ _INFO = ("host", "backend", "device", "gpu")
 def exposition(board: Board, now: float) -> bytes:
     """From a registry of its own, which nothing else in the process can collide with."""
     registry = CollectorRegistry()
-    registry.register(_Collector(lambda: (*_of_jobs(board, now), *_of_workers(board, now))))
+    registry.register(_Collector(board, now))
     return generate_latest(registry)
 
 
 class _Collector(Collector):
-    def __init__(self, families: Callable[[], tuple[Metric, ...]]) -> None:
-        self._families = families
+    def __init__(self, board: Board, now: float) -> None:
+        self._board, self._now = board, now
 
-    def collect(self) -> tuple[Metric, ...]:
-        return self._families()
+    def collect(self) -> Iterator[Metric]:
+        yield from _of_jobs(self._board, self._now)
+        yield from _of_workers(self._board, self._now)
 
 
 def _of_jobs(board: Board, now: float) -> Iterator[Metric]:

@@ -40,7 +40,11 @@ def draw(sheets: Sequence[Sheet]) -> TileMap:
         )
         found = (task_at(sheet, batch, *place) for place in places)
         cells.flat[:] = [-1 if task is None else first_tasks[number] + task for task in found]
-    return TileMap(sum(x["batches"] * x["rows"] * x["columns"] for x in sheets), tasks)
+    return TileMap(count_tiles(sheets), tasks)
+
+
+def count_tiles(sheets: Sequence[Sheet]) -> int:
+    return sum(sheet["batches"] * sheet["rows"] * sheet["columns"] for sheet in sheets)
 
 
 def _within(rows: int, columns: int, cells: int) -> tuple[int, int]:

@@ -29,7 +29,7 @@ _log = logging.getLogger("distgemm")
 _BATCH_SECONDS = 0.25
 _BATCH_EVENTS = 250  # so that the scheduler's loop is never held for long
 _MOST_UNSENT = 1024  # batches; beyond that the oldest are dropped
-_INSTALL_SECONDS, _CLOSE_SECONDS = 20.0, 1.0
+_ANSWER_SECONDS, _CLOSE_SECONDS = 20.0, 1.0
 
 
 class Feed:
@@ -43,7 +43,7 @@ class Feed:
         self._deadline = math.inf
         self.url: str | None = None
         try:
-            self.url = self._url(*self._ask(self._install(), _INSTALL_SECONDS))
+            self.url = self._url(*self._ask(self._install()))
         except Exception as error:
             _log.warning("there is no dashboard, because the scheduler refuses it: %r", error)
         self._thread = threading.Thread(target=self._run, name="distgemm-feed", daemon=True)
@@ -122,14 +122,14 @@ class Feed:
             batch=batch,
         )
 
-    def _ask(self, coroutine: Coroutine[Any, Any, T], seconds: float = _INSTALL_SECONDS) -> T:
+    def _ask(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Not through the engine's `Link`, whose verdict on a slow scheduler binds jobs too."""
         try:
             future = asyncio.run_coroutine_threadsafe(coroutine, self._client.loop.asyncio_loop)
         except BaseException:
             coroutine.close()
             raise
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + _ANSWER_SECONDS
         while not concurrent.futures.wait([future], _BATCH_SECONDS).done:
             if time.monotonic() > min(deadline, self._deadline):
                 future.cancel()
