@@ -106,6 +106,7 @@ class Usage:
     mismatches: int = 0  # tiles that were wrong at first
     recomputed: int = 0  # tiles, be it only to make sure
     trace: Trace | None = None
+    native: int = 0  # tiles that could not be emulated
 
     def __add__(self, other: "Usage") -> "Usage":
         """Without a trace."""

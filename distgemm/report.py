@@ -46,6 +46,7 @@ class Report:
     tiles_recomputed: int = 0
     mismatches: dict[str, int] = field(default_factory=dict, hash=False)  # by worker
     stage_seconds: dict[str, float] = field(default_factory=dict, hash=False)
+    tiles_native: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -69,6 +70,7 @@ class Report:
                 self.tasks_shrunk
             ),
             f"{format_count(self.pieces_rebuilt, 'resident piece')} rebuilt": self.pieces_rebuilt,
+            f"{format_count(self.tiles_native, 'tile')} computed natively": self.tiles_native,
             "verified": self.verified,
             **{
                 f"{format_count(count, 'wrong tile')} from {printable(worker)} recomputed": count
@@ -155,4 +157,5 @@ class Tally:
                     tiles_recomputed=self._total.recomputed,
                     mismatches=dict(+self._mismatches),
                     stage_seconds=dict(self._stages),
+                    tiles_native=self._total.native,
                 )

@@ -60,11 +60,12 @@ class Calculator(Protocol):
 
     def set_workspace(self, buffer: Array) -> None: ...
 
-    def multiply(self, out: Array, a: Array, b: Array, add: bool, precision: str) -> None:
-        """`out = a @ b`, or `out += a @ b`. Batch axes of length 1 broadcast.
+    def multiply(self, out: Array, a: Array, b: Array, add: float, precision: str) -> None:
+        """`out = a @ b + add * out`, which does not read `out` if `add` is 0.
 
-        If the product before this one wrote to the memory of `out`, then `out` is the same view,
-        or another operation, or a mark that the stream was held back for, lies between them.
+        Batch axes of length 1 broadcast. If the product before this one wrote to the memory of
+        `out`, then `out` is the same view, or another operation, or a mark that the stream was held
+        back for, lies between them.
         """
 
     def combine(
@@ -101,23 +102,6 @@ class Calculator(Protocol):
         least as wide as `x`.
         """
 
-    def correlate(
-        self,
-        out: Array,
-        x: Array,
-        w: Array,
-        windows: Sequence[Window],
-        *,
-        transposed: bool,
-        plus: Array,
-        zero_point: Array,
-    ) -> None:
-        """`out[g, n, m] = plus + the sum over c of (x[g, n, c] - zero_point) * w[g, m, c]`.
-
-        The product is a convolution or a transposed one, summed in the type of `w`. Only a back
-        end that `correlates` has this.
-        """
-
     def take(self, out: Array, x: Array, segments: Array, columns: Array) -> None:
         """`out[i, s] = x[columns[start + s]]` for segment `i`, and zero from its length on.
 
@@ -126,14 +110,6 @@ class Calculator(Protocol):
 
     def add_rows(self, out: Array, x: Array, segments: Array) -> None:
         """`out[row] += x[i]` for each segment `i`. No two have the same row."""
-
-    def multiply_blocks(
-        self, out: Array, blocks: Array, b: Array, segments: Array, columns: Array, add: bool
-    ) -> None:
-        """Set each segment's block row of `out` to its blocks times their rows of `b`, or add.
-
-        It takes the back end's `block_factors`, and contiguous arrays.
-        """
 
     def project(
         self,
@@ -168,6 +144,69 @@ class Calculator(Protocol):
         """Compare the projection of `x` with `sums`, into the words of a `Verdict`, which are 0."""
 
     def close(self) -> None: ...
+
+
+class GpuCalculator(Calculator, Protocol):
+    """With the primitives that a back end has only if its `Abilities` say so."""
+
+    def correlate(
+        self,
+        out: Array,
+        x: Array,
+        w: Array,
+        windows: Sequence[Window],
+        *,
+        transposed: bool,
+        plus: Array,
+        zero_point: Array,
+    ) -> None:
+        """`out[g, n, m] = plus + the sum over c of (x[g, n, c] - zero_point) * w[g, m, c]`.
+
+        The product is a convolution or a transposed one, summed in the type of `w`.
+        """
+
+    def multiply_blocks(
+        self, out: Array, blocks: Array, b: Array, segments: Array, columns: Array, add: bool
+    ) -> None:
+        """Set each segment's block row of `out` to its blocks times their rows of `b`, or add.
+
+        It takes the back end's `block_factors`, and contiguous arrays. Rows past `b` are zero.
+        """
+
+    # For the precision "emulated", as ops/emulation.py says.
+
+    def split(self, high: Array, low: Array, lines: Array, x: Array) -> None:
+        """Scale and split `x`, and describe its lines in `lines`, which are 0 and have one term."""
+
+    def is_sound(self, mark: Array, product: Array, left: Array, right: Array) -> bool:
+        """Of a product of factors with these lines. It waits, and uses `mark`, an int32 of 0."""
+
+    def rescale(self, out: Array, product: Array, left: Array, right: Array, add: bool) -> None:
+        """Take the scales of its lines out of `product`, into `out` or added to it."""
+
+    # If it `convolves`, as ops/implicit.py says.
+
+    def pack_slab(self, out: Array, x: Array) -> None:
+        """`out[g, n, c] = x[g, n, c]`, where `out` has whole words of channels, filled with 0."""
+
+    def pack_weights(self, out: Array, w: Array) -> None:
+        """A contiguous `w[g, m, c, *tap]` as `convolve` takes it. Taps are the outer terms."""
+
+    def convolve(
+        self,
+        out: Array,
+        x: Array,
+        w: Array,
+        taps: Shape,
+        windows: Sequence[Window],
+        chunks: range,
+        bias: Array,
+        add: bool,
+    ) -> None:
+        """`out[g, n, m] = bias[g, m] + these chunks of a convolution's terms`, or add that.
+
+        `x` has whole words of contiguous channels. `out` is a whole tile, and float32 if added to.
+        """
 
 
 class Backend(Protocol):

@@ -64,7 +64,7 @@ class CpuCalculator:
 
     @np.errstate(all="ignore")
     def multiply(
-        self, out: HostArray, a: HostArray, b: HostArray, add: bool, precision: str
+        self, out: HostArray, a: HostArray, b: HostArray, add: float, precision: str
     ) -> None:
         assert not add, "NumPy's product cannot add to its output"
         np.matmul(a, b, out=out)
@@ -135,9 +135,6 @@ class CpuCalculator:
             self.combine(out, plus)
         cpu_windows.fold(out, x, windows)
 
-    def correlate(self, *_: Any, **__: Any) -> None:
-        raise AssertionError("on a CPU every convolution is a matrix product")
-
     def take(
         self, out: HostArray, x: HostArray, segments: HostArray, columns: HostArray | None
     ) -> None:
@@ -145,9 +142,6 @@ class CpuCalculator:
 
     def add_rows(self, out: HostArray, x: HostArray, segments: HostArray) -> None:
         cpu_sparse.add_rows(out, x, segments)
-
-    def multiply_blocks(self, *_: Any, **__: Any) -> None:
-        raise AssertionError("on a CPU every sparse product is gathered")
 
     def project(
         self,

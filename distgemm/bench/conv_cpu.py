@@ -14,10 +14,10 @@ from distgemm.dtypes import HostArray
 from distgemm.engine import Engine
 
 LAYERS = (
-    Layer(32, 256, 56, 256, 3),
-    Layer(256, 512, 7, 2048, 1),
-    Layer(128, 256, 28, 256, 3, group=256),
-    Layer(32, 256, 28, 128, 4, stride=2, transposed=True),
+    Layer.square(32, 256, 56, 256, 3),
+    Layer.square(256, 512, 7, 2048, 1),
+    Layer.square(128, 256, 28, 256, 3, group=256),
+    Layer.square(32, 256, 28, 128, 4, stride=2, transposed=True),
 )
 _DTYPE = dtypes.FLOAT32
 
@@ -42,8 +42,8 @@ def _onnxruntime(bench: Bench, layer: Layer, w: HostArray) -> Callable[[HostArra
         "ConvTranspose" if layer.transposed else "Conv",
         ["x", "w"],
         ["y"],
-        strides=[layer.stride] * 2,
-        pads=[layer.pad] * 4,
+        strides=layer.strides,
+        pads=layer.pads * 2,
         group=layer.group,
     )
     x, y = (

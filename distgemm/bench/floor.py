@@ -14,7 +14,8 @@ from distgemm.backends.cuda.streams import CudaStream
 from distgemm.dtypes import HostArray
 from distgemm.units import MiB
 
-_LINK_BYTES = 256 * MiB
+_LINK_BYTES = _BALLAST_BYTES = 256 * MiB
+_BALLAST_PASSES = 12  # about a millisecond
 _REPEATS = 5
 
 
@@ -45,13 +46,17 @@ def measure_link() -> Link:
     streams = [CudaStream(), CudaStream()]
 
     def rate(up: bool, down: bool) -> float:
-        def copy() -> None:
+        def seconds() -> float:
+            cupy.cuda.runtime.deviceSynchronize()
+            start = time.perf_counter()
             if up:
                 streams[0].copy(devices[0], hosts[0])
             if down:
                 streams[1].copy(hosts[1], devices[1])
+            cupy.cuda.runtime.deviceSynchronize()
+            return time.perf_counter() - start
 
-        return (up + down) * _LINK_BYTES / best_seconds(copy)
+        return (up + down) * _LINK_BYTES / min(seconds() for _ in range(_REPEATS))
 
     return Link(rate(True, False), rate(False, True), rate(True, True))
 
@@ -68,18 +73,28 @@ def product_on_gpu(left: Any, right: Any) -> tuple[float, Any]:
     cublas = Cublas(stream.raw.ptr)
     try:
         cublas.set_workspace(workspace)
-        seconds = best_seconds(lambda: cublas.multiply(out, left, right, False, "full"))
+        seconds = best_seconds(
+            lambda: cublas.multiply(out, left, right, False, "full"), stream.raw.ptr
+        )
     finally:
         cublas.close()
     return seconds, out
 
 
-def best_seconds(work: Callable[[], object]) -> float:
-    times = []
+def best_seconds(work: Callable[[], object], stream: int = 0) -> float:
+    """By the GPU's clock, of what `work` queues on `stream`.
+
+    The stream is busy meanwhile, so that Python's time does not count. That empties the cache too.
+    """
+    runtime, times = cupy.cuda.runtime, []
+    ballast, start, end = cupy.empty(_BALLAST_BYTES, np.uint8), cupy.cuda.Event(), cupy.cuda.Event()
     for _ in range(_REPEATS):
-        cupy.cuda.runtime.deviceSynchronize()
-        start = time.perf_counter()
+        runtime.deviceSynchronize()
+        for _ in range(_BALLAST_PASSES):
+            runtime.memsetAsync(ballast.data.ptr, 0, ballast.size, stream)
+        runtime.eventRecord(start.ptr, stream)
         work()
-        cupy.cuda.runtime.deviceSynchronize()
-        times.append(time.perf_counter() - start)
+        runtime.eventRecord(end.ptr, stream)
+        runtime.deviceSynchronize()
+        times.append(float(cupy.cuda.get_elapsed_time(start, end)) / 1000)
     return min(times)

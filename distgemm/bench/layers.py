@@ -1,12 +1,14 @@
 """The benchmark's convolutions, and a check of their whole results."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from distgemm import dtypes
 from distgemm.bench.checking import BOUNDS, in_chunks, relative_error
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Box, Shape
@@ -15,69 +17,87 @@ from distgemm.units import format_shape
 
 @dataclass(frozen=True)
 class Layer:
-    """Square images and kernels, padded so that only the stride changes the edge."""
+    """A convolution of two spatial axes, padded alike at both ends."""
 
     images: int
     channels: int
-    edge: int
+    edges: Shape
     filters: int
-    kernel: int
-    stride: int = 1
+    kernel: Shape
+    strides: Shape
+    pads: Shape
     group: int = 1
     transposed: bool = False
     channels_last: bool = False
+
+    @classmethod
+    def square(
+        cls,
+        images: int,
+        channels: int,
+        edge: int,
+        filters: int,
+        kernel: int,
+        stride: int = 1,
+        **rest: Any,
+    ) -> Self:
+        """Padded so that only the stride changes the edge."""
+        edges, taps, strides, pads = ((n, n) for n in (edge, kernel, stride, (kernel - 1) // 2))
+        return cls(images, channels, edges, filters, taps, strides, pads, **rest)
 
     @property
     def op(self) -> str:
         return "conv_transpose" if self.transposed else "conv"
 
     @property
-    def pad(self) -> int:
-        return (self.kernel - 1) // 2
-
-    @property
     def options(self) -> dict[str, Any]:
-        geometry = {"strides": self.stride, "pads": self.pad, "group": self.group}
+        geometry = {"strides": self.strides, "pads": self.pads * 2, "group": self.group}
         return geometry | {"channels_last": self.channels_last}
 
     @property
     def x_shape(self) -> Shape:
-        return self._image(self.channels, self.edge)
+        return self._image(self.channels, self.edges)
 
     @property
     def w_shape(self) -> Shape:
         outer, inner = (self.filters, self.channels)[:: -1 if self.transposed else 1]
-        return (outer, inner // self.group, self.kernel, self.kernel)
+        return (outer, inner // self.group, *self.kernel)
 
     @property
-    def out_edge(self) -> int:
+    def out_edges(self) -> Shape:
+        axes = zip(self.edges, self.kernel, self.strides, self.pads, strict=True)
         if self.transposed:
-            return (self.edge - 1) * self.stride + self.kernel - 2 * self.pad
-        return (self.edge + 2 * self.pad - self.kernel) // self.stride + 1
+            return tuple((edge - 1) * stride + taps - 2 * pad for edge, taps, stride, pad in axes)
+        return tuple((edge + 2 * pad - taps) // stride + 1 for edge, taps, stride, pad in axes)
 
     @property
     def out_shape(self) -> Shape:
-        return self._image(self.filters, self.out_edge)
+        return self._image(self.filters, self.out_edges)
+
+    @property
+    def flops(self) -> int:
+        dense = self.edges if self.transposed else self.out_edges
+        return 2 * self.images * math.prod((*dense, *self.w_shape))
 
     def shrunk(self) -> "Layer":
-        return replace(self, images=max(1, self.images // 64), edge=min(self.edge, 256))
+        edges = tuple(min(edge, 256) for edge in self.edges)
+        return replace(self, images=max(1, self.images // 64), edges=edges)
 
     def channels_first(self, image: Any) -> Any:
         return image.swapaxes(2, 3).swapaxes(1, 2) if self.channels_last else image
 
     def label(self, dtype: DType) -> str:
         notes = {
-            f"stride {self.stride}": self.stride > 1,
+            f"stride {self.strides[0]}": self.strides[0] > 1,
             f"{self.group} groups": self.group > 1,
             "channels last": self.channels_last,
         }
-        image = format_shape((self.images, self.channels, self.edge, self.edge))
-        head = f"{dtype} {self.op} {image}, {self.filters} {self.kernel}x{self.kernel}"
+        image = format_shape((self.images, self.channels, *self.edges))
+        head = f"{dtype} {self.op} {image}, {self.filters} {format_shape(self.kernel)}"
         return ", ".join([head, *filter(notes.get, notes)])
 
-    def _image(self, channels: int, edge: int) -> Shape:
-        inner = (edge, edge, channels) if self.channels_last else (channels, edge, edge)
-        return (self.images, *inner)
+    def _image(self, channels: int, edges: Shape) -> Shape:
+        return (self.images, *((*edges, channels) if self.channels_last else (channels, *edges)))
 
 
 class ConvReference:
@@ -85,16 +105,17 @@ class ConvReference:
 
     def __init__(self, layer: Layer, x: HostArray, w: HostArray) -> None:
         self.bound, self._layer = BOUNDS[x.dtype], layer
+        self._wide = dtypes.promote(x.dtype, dtypes.FLOAT64)
         self._mix = np.random.default_rng(0).standard_normal(layer.filters)
-        grouped = w.astype(np.float64).reshape(layer.group, -1, *w.shape[1:])
+        grouped = w.astype(self._wide).reshape(layer.group, -1, *w.shape[1:])
         mixed = np.einsum(
             "gm,gcmij->gcij" if layer.transposed else "gm,gmcij->gcij",
             self._mix.reshape(layer.group, -1),
             grouped,
         )
-        self._filter = mixed.reshape(layer.channels, layer.kernel, layer.kernel)
+        self._filter = mixed.reshape(layer.channels, *layer.kernel)
         self._x = layer.channels_first(x)
-        self._expected = np.zeros((layer.images, layer.out_edge, layer.out_edge))
+        self._expected = np.zeros((layer.images, *layer.out_edges), self._wide)
         self._by_rows(lambda _, box: self._sum_rows(*box[:2]))
 
     def error(self, result: HostArray) -> float:
@@ -102,7 +123,7 @@ class ConvReference:
 
         def mix(_: int, box: Box) -> None:
             images, rows = map(_sliced, box[:2])
-            part = by_channel[images, :, rows].astype(np.float64)
+            part = by_channel[images, :, rows].astype(self._wide)
             mixed[images, rows] = np.einsum("m,nmyx->nyx", self._mix, part)
 
         self._by_rows(mix)
@@ -113,24 +134,24 @@ class ConvReference:
         in_chunks((images, rows, columns * self._layer.channels), work)
 
     def _sum_rows(self, images: range, rows: range) -> None:
-        layer, of_images = self._layer, _sliced(images)
-        by_row, by_column = self._taps(rows), self._taps(range(layer.out_edge))
-        top = min(inputs[0] for *_, inputs in by_row)
-        bottom = max(inputs[-1] for *_, inputs in by_row)
-        slab = self._x[of_images, :, top : bottom + 1].astype(np.float64)
+        of_images = _sliced(images)
+        by_row, by_column = self._taps(0, rows), self._taps(1, range(self._expected.shape[2]))
+        top = min((inputs[0] for *_, inputs in by_row), default=0)
+        bottom = max((inputs[-1] for *_, inputs in by_row), default=0)
+        slab = self._x[of_images, :, top : bottom + 1].astype(self._wide)
         for (i, ys, from_ys), (j, xs, from_xs) in itertools.product(by_row, by_column):
             part = slab[:, :, _sliced(from_ys, top), _sliced(from_xs)]
             term = np.einsum("c,ncyx->nyx", self._filter[:, i, j], part)
             self._expected[of_images, _sliced(ys), _sliced(xs)] += term
 
-    def _taps(self, outputs: range) -> list[tuple[int, HostArray, HostArray]]:
+    def _taps(self, axis: int, outputs: range) -> list[tuple[int, HostArray, HostArray]]:
         """Each tap that reaches any of `outputs`, with those and the inputs that they come from."""
-        layer, found = self._layer, []
-        dense = np.arange(layer.edge if layer.transposed else layer.out_edge)
-        for tap in range(layer.kernel):
-            spread = dense * layer.stride + tap - layer.pad
+        layer, edge, found = self._layer, self._layer.edges[axis], []
+        dense = np.arange(edge if layer.transposed else layer.out_edges[axis])
+        for tap in range(layer.kernel[axis]):
+            spread = dense * layer.strides[axis] + tap - layer.pads[axis]
             to, source = (spread, dense) if layer.transposed else (dense, spread)
-            kept = (outputs[0] <= to) & (to <= outputs[-1]) & (source >= 0) & (source < layer.edge)
+            kept = (outputs[0] <= to) & (to <= outputs[-1]) & (source >= 0) & (source < edge)
             if kept.any():
                 found.append((tap, to[kept], source[kept]))
         return found

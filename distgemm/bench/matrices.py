@@ -4,12 +4,13 @@ import numpy as np
 
 from distgemm.bench.checking import BOUNDS, apply, random_array, relative_error
 from distgemm.dtypes import DType, HostArray
+from distgemm.geometry import ceil_div
 from distgemm.sparse.block_ell import BlockEll
 
 
 def tenth_full(edge: int, block: int, dtype: DType) -> BlockEll:
     """Every block row has a tenth of its blocks, at random, in rising order."""
-    width = edge // block
+    width = ceil_div(edge, block)
     slots = round(width / 10)
     shuffled = np.random.default_rng(block).random((width, width)).argsort(axis=1)
     values = random_array((width, slots, block, block), dtype, seed=1)
@@ -31,8 +32,9 @@ class SparseReference:
     def __init__(self, a: BlockEll, b: HostArray) -> None:
         self.bound = BOUNDS[a.dtype]
         self._x = np.random.default_rng(0).standard_normal(b.shape[-1])
-        by_slot = apply(b, self._x).reshape(-1, a.block_size)[a.col_indices]
-        self._expected = apply(a.values, by_slot).sum(axis=1).ravel()
+        rows = np.pad(apply(b, self._x), (0, -len(b) % a.block_size))
+        by_slot = rows.reshape(-1, a.block_size)[a.col_indices]
+        self._expected = apply(a.values, by_slot).sum(axis=1).ravel()[: a.shape[0]]
 
     def error(self, result: HostArray) -> float:
         return relative_error(apply(result, self._x), self._expected)

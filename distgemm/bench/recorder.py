@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from distgemm.engine import Engine
 # Lets the threads of the contender before, which may spin for a while, go to sleep.
 _SETTLE_SECONDS = 0.2
 _TIME_AGREEMENT, _TRAFFIC_AGREEMENT = 0.75, 0.95
+_RAGGED_TARGET = 0.8
 
 
 @dataclass
@@ -106,6 +108,10 @@ class Recorder:
     def compare(self, ours: Timing, peer: Timing, target: float | None = None) -> None:
         self.compare_seconds(ours, peer.contender, peer.seconds, target)
 
+    def compare_with_neighbour(self, ours: Timing, even: Timing, share: float) -> None:
+        """`ours` is a ragged shape that has `share` of the flops of `even`."""
+        self.compare_seconds(ours, "its even neighbour", even.seconds * share, _RAGGED_TARGET)
+
     def compare_with_plan(self, ours: Timing) -> None:
         """Each figure is 1 less the plan's error, as a share of what was measured."""
         plan, report = ours.details["plan"], ours.details["report"]
@@ -120,18 +126,16 @@ class Recorder:
         )
         for name, planned, measured, target in figures:
             agreement = 1 - abs(planned - measured) / (measured or 1)
-            wanted = target if self.with_targets else None
-            self.results.comparisons.append(
-                Comparison(self.work, ours.contender, name, agreement, wanted)
-            )
+            self.note(ours, name, agreement, target)
 
     def compare_seconds(
         self, ours: Timing, peer: str, seconds: float, target: float | None
     ) -> None:
+        self.note(ours, peer, seconds / ours.seconds, target)
+
+    def note(self, ours: Timing, peer: str, figure: float, target: float | None) -> None:
         wanted = target if self.with_targets else None
-        self.results.comparisons.append(
-            Comparison(ours.work, ours.contender, peer, seconds / ours.seconds, wanted)
-        )
+        self.results.comparisons.append(Comparison(ours.work, ours.contender, peer, figure, wanted))
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,20 @@ class Bench:
     def recorder(self, work: str, reference: Callable[[], Check]) -> Recorder:
         self.announce(f"measuring {work}")
         return Recorder(self.results, work, reference(), self.repeats, not self.quick)
+
+    def summarize(self, work: str, own: Sequence[Comparison], target: float | None = None) -> None:
+        """Of comparisons with one peer. The target is that of their geometric mean."""
+        speeds = [comparison.speedup for comparison in own]
+        figures = (("geometric mean", statistics.geometric_mean, target), ("worst", min, None))
+        for name, figure, wanted in figures if own else ():
+            self.results.comparisons.append(
+                replace(
+                    own[0],
+                    work=f"{name} of {len(own)}{work}",
+                    speedup=figure(speeds),
+                    target=None if self.quick else wanted,
+                )
+            )
 
     def skip(self, reason: str) -> None:
         if reason not in self.results.skipped:

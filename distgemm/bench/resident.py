@@ -43,15 +43,26 @@ def kernels(
         assert region is not None
         panel = np.empty(shape_of(region), op.inputs[number].dtype)
         copy_region(panel, sources[number], region)
-        return cupy.asarray(panel)
+        port = op.inputs[number]
+        slot = cupy.empty(sizes.panels[number], np.uint8)
+        on_gpu = backend.view(slot, panel.shape, port.dtype, port.strides(panel.shape, False))
+        calculator.stream.copy(on_gpu, panel)
+        backend.synchronize()
+        return on_gpu
 
     panels = [upload(*numbered) for numbered in enumerate(step.regions)]
-    out = cupy.full(op.output.shape, np.nan, op.output.dtype)
+    result = np.empty(op.output.shape, op.output.dtype)
+    room = cupy.full(sizes.output, 0xFF, np.uint8)  # NaN in every type
+    out = backend.view(room, result.shape, result.dtype, op.output.strides(result.shape, False))
 
     def run() -> None:
         kernel.step(step, out, list(map(kernel.prepare, range(len(panels)), panels, spares)))
+        calculator.stream.whole()
 
     try:
-        return best_seconds(run), out.get()
+        seconds = best_seconds(run, calculator.stream.whole().raw.ptr)
+        calculator.stream.copy(result, out)
+        backend.synchronize()
+        return seconds, result
     finally:
         calculator.close()

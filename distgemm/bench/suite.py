@@ -81,7 +81,7 @@ def _rows(engine: Engine, bench: Bench, settings: Settings) -> None:
         if "spmm" in settings.works:
             spmm_host.beside_scipy(engine, bench)
         return
-    from distgemm.bench import conv_gpu, floor, gemm_gpu, scale_gpu, spmm_gpu
+    from distgemm.bench import conv_gpu, floor, gemm_gpu, kept, scale_gpu, spmm_gpu
 
     link = floor.measure_link()
     bench.results.machine |= floor.describe(link)
@@ -93,3 +93,5 @@ def _rows(engine: Engine, bench: Bench, settings: Settings) -> None:
         spmm_gpu.run(engine, bench)
     if "scale" in settings.works:
         scale_gpu.run(engine, bench, link, settings.directory)
+    if {"scale", "resident"}.intersection(settings.works):
+        kept.run(engine, bench)

@@ -4,15 +4,14 @@ import warnings
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from distgemm.bench.floor import best_seconds
 from distgemm.bench.layers import Layer
-from distgemm.dtypes import HostArray
+from distgemm.dtypes import DType, HostArray
 from distgemm.sparse.block_ell import BlockEll
 
-if not torch.cuda.is_available():
-    raise ImportError("this PyTorch cannot use the GPU")
+torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.benchmark = True  # the warm-up tries cuDNN's algorithms, and keeps the best
 
 
@@ -20,18 +19,20 @@ def versions() -> str:
     return f"{torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
 
 
-def conv_from_host(layer: Layer, x: HostArray, w: HostArray) -> Any:
-    return _conv(layer, torch.from_numpy(x).cuda(), torch.from_numpy(w).cuda()).cpu().numpy()
+def conv_from_host(layer: Layer, x: HostArray, w: HostArray, device: str = "cuda") -> HostArray:
+    return _array(_conv(layer, _tensor(x, device), _tensor(w, device)), x.dtype)
 
 
 def resident_conv(layer: Layer, x: HostArray, w: HostArray) -> tuple[float, HostArray]:
     """The best time on data that is on the GPU in the layer's layout, and the result."""
-    image, weights = layer.channels_first(torch.from_numpy(x).cuda()), torch.from_numpy(w).cuda()
+    from distgemm.bench.floor import best_seconds
+
+    image, weights = layer.channels_first(_tensor(x, "cuda")), _tensor(w, "cuda")
     if layer.channels_last:
         weights = weights.contiguous(memory_format=torch.channels_last)
     seconds = best_seconds(partial(_conv, layer, image, weights))
     result = _conv(layer, image, weights)
-    found = (result.permute(0, 2, 3, 1) if layer.channels_last else result).cpu().numpy()
+    found = _array(result.permute(0, 2, 3, 1) if layer.channels_last else result, x.dtype)
     del image, result
     torch.cuda.empty_cache()
     return seconds, found
@@ -39,6 +40,9 @@ def resident_conv(layer: Layer, x: HostArray, w: HostArray) -> tuple[float, Host
 
 def resident_bsr(a: BlockEll, b: HostArray) -> tuple[float, HostArray]:
     """`a` has no padding."""
+    from distgemm.bench.floor import best_seconds
+
+    _require("cuda")
     starts = torch.arange(0, a.blocks + 1, a.slots)
     columns, values = (torch.tensor(x).flatten(0, 1) for x in (a.col_indices, a.values))
     with warnings.catch_warnings(action="ignore"):  # that BSR is in beta, and not tuned
@@ -47,7 +51,23 @@ def resident_bsr(a: BlockEll, b: HostArray) -> tuple[float, HostArray]:
         return best_seconds(multiply), multiply().cpu().numpy()
 
 
+def _tensor(array: HostArray, device: str) -> Any:
+    """By way of bytes, because PyTorch takes no bfloat16 from NumPy."""
+    _require(device)
+    return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name)).to(device)
+
+
+def _array(tensor: Any, dtype: DType) -> HostArray:
+    found: HostArray = tensor.contiguous().cpu().reshape(-1).view(torch.uint8).numpy()
+    return found.view(dtype).reshape(tensor.shape)
+
+
+def _require(device: str) -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ImportError("this PyTorch cannot use the GPU")
+
+
 def _conv(layer: Layer, x: Any, w: Any) -> Any:
     functions = torch.nn.functional
     function = functions.conv_transpose2d if layer.transposed else functions.conv2d
-    return function(x, w, stride=layer.stride, padding=layer.pad, groups=layer.group)
+    return function(x, w, stride=layer.strides, padding=layer.pads, groups=layer.group)

@@ -191,7 +191,7 @@ class Journal:
         for port, now, before in zip(fresh.op.inputs, self._fingerprints, earlier, strict=False):
             if not now or now != before:
                 return f"the operand {port.name} has changed"
-        if plan.cuts.abilities & fresh.hardware.abilities != plan.cuts.abilities:
+        if not plan.cuts.suit(fresh.hardware.abilities):
             return "these workers cannot follow its plan"
         self.plan, self._resumed = plan, True
         draft = Draft(self._path("partial"), plan.split is None)

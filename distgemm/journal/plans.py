@@ -86,6 +86,7 @@ def _part_record(plan: Plan) -> dict[str, Any]:
             "correlates": able.correlates,
             "piece_bytes": able.piece_bytes,
             "block_factors": sorted(dtype.name for dtype in able.block_factors),
+            "convolves": able.convolves,
         },
         "workers": plan.workers,
         "tasks": plan.tasks,
@@ -120,6 +121,7 @@ def _part(record: Any, op: Op, fresh: Plan) -> Plan:
         bool(able["correlates"]),
         parse_count("piece_bytes", able["piece_bytes"]),
         frozenset(dtypes.supported("factors", name) for name in able["block_factors"]),
+        bool(able.get("convolves")),
     )
     *panel_slots, output_slots = _counts(record["slots"])
     cuts = Cuts(

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-from distgemm.backends.base import Array, Backend, Calculator
+from distgemm.backends.base import Array, Backend, Calculator, GpuCalculator
 from distgemm.geometry import Box, Shape
 from distgemm.ops.base import Abilities, Op, Role
 from distgemm.regions import Region
@@ -22,6 +22,11 @@ class Setting:
     scratch: Sequence[Array]
     check: Callable[[], None] = lambda: None  # raises if the job has stopped
 
+    @property
+    def gpu(self) -> GpuCalculator:
+        """The calculator, for a scheme that the abilities have allowed."""
+        return cast(GpuCalculator, self.calculator)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -38,6 +43,7 @@ class Kernel(Protocol):
     """
 
     alters_panels: bool  # whether `prepare` writes to them
+    fell_back: bool  # whether the latest step was meant to be emulated, and could not be
 
     def steps(self, tile: Box, sources: Sequence[Any]) -> Iterator[Step]:
         """At least one. `sources` are the open inputs, of which a sparse pattern decides them."""
@@ -52,7 +58,7 @@ class Kernel(Protocol):
 class EvenSteps:
     """The steps of a dense operation, which are ranges of its sum. An empty sum has one."""
 
-    alters_panels = False
+    alters_panels = fell_back = False
 
     def __init__(self, op: Op, setting: Setting) -> None:
         self._stepped, self._length = op, setting.step

@@ -16,7 +16,9 @@ from distgemm.dtypes import DType
 from distgemm.geometry import Box, Shape, ceil_div, layout, ordered_layout, round_up, shape_of
 from distgemm.kernels.base import EvenSteps, Kernel, Setting, Step
 from distgemm.kernels.multiplier import Multiplier
+from distgemm.ops import implicit
 from distgemm.ops.conv import Conv
+from distgemm.ops.implicit import Implicit
 from distgemm.ops.lowering import Direct, Lowering
 from distgemm.ops.windows import Slide, Window, clipped
 
@@ -28,6 +30,8 @@ def conv_kernel(op: Conv, setting: Setting) -> Kernel:
     scheme = op.scheme(setting.abilities, setting.tile, setting.step)
     if isinstance(scheme, Direct):
         return _DirectKernel(op, setting, scheme)
+    if isinstance(scheme, Implicit):
+        return _ImplicitKernel(op, setting, scheme)
     return (_FoldingKernel if op.transposed else _ExpandingKernel)(op, setting, scheme)
 
 
@@ -62,7 +66,7 @@ class ConvViews:
 
 
 class _ConvKernel(EvenSteps, ABC):
-    def __init__(self, op: Conv, setting: Setting, scheme: Direct | Lowering) -> None:
+    def __init__(self, op: Conv, setting: Setting, scheme: Direct | Implicit | Lowering) -> None:
         super().__init__(op, setting)
         self._op, self._backend, self._calculator = op, setting.backend, setting.calculator
         self._views = ConvViews(op, setting.backend)
@@ -108,7 +112,7 @@ class _ConvKernel(EvenSteps, ABC):
 class _DirectKernel(_ConvKernel):
     def __init__(self, op: Conv, setting: Setting, scheme: Direct) -> None:
         super().__init__(op, setting, scheme)
-        self._dtype = scheme.weights
+        self._dtype, self._gpu = scheme.weights, setting.gpu
 
     def _add(self, out: Array, total: Array, plus: Array, panels: Panels, windows: Windows) -> None:
         w, point = panels["w"], panels.get("w_zero_point")
@@ -120,7 +124,7 @@ class _DirectKernel(_ConvKernel):
             self._calculator.combine(weights, w)
         else:
             self._calculator.combine(weights, w, plus=point.swapaxes(1, 2), beta=-1)
-        self._calculator.correlate(
+        self._gpu.correlate(
             out,
             panels["x"],
             weights,
@@ -129,6 +133,36 @@ class _DirectKernel(_ConvKernel):
             plus=plus,
             zero_point=panels.get("x_zero_point"),
         )
+
+
+class _ImplicitKernel(_ConvKernel):
+    def __init__(self, op: Conv, setting: Setting, scheme: Implicit) -> None:
+        super().__init__(op, setting, scheme)
+        self._scheme, self._gpu = scheme, setting.gpu
+
+    def prepare(self, port: int, panel: Array, spare: Array) -> Array:
+        panel = packed = super().prepare(port, panel, spare)
+        if port == 0 and self._scheme.packs:
+            groups, images, channels, *lengths = panel.shape
+            shape = (groups, images, round_up(channels, implicit.WORD), *lengths)
+            packed = self._packed(spare, shape, panel.dtype, channels_last=True)
+            self._gpu.pack_slab(packed, panel)
+        elif port == 1:
+            groups, filters, channels = panel.shape[:3]
+            shape = implicit.packed_shape(groups, filters, channels, math.prod(self._taps))
+            packed = self._backend.view(spare, shape, panel.dtype, layout(shape, panel.itemsize))
+            self._gpu.pack_weights(packed, panel)
+        return packed
+
+    def _add(self, out: Array, total: Array, plus: Array, panels: Panels, windows: Windows) -> None:
+        x, w, each = panels["x"], panels["w"], self._scheme.piece_chunks
+        chunks, add = range(w.shape[2]), plus is total
+        for start in chunks[::each]:
+            piece, bias = chunks[start : start + each], None if add else plus
+            self._gpu.convolve(total, x, w, self._taps, windows, piece, bias, add)
+            add = True
+        if out is not total:
+            self._calculator.combine(out, total)
 
 
 class _LoweredKernel(_ConvKernel):

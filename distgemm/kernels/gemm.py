@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from distgemm.backends.base import Array
 from distgemm.geometry import is_transposed
 from distgemm.kernels.base import EvenSteps, Setting, Step
+from distgemm.kernels.emulator import Emulator
 from distgemm.kernels.multiplier import Multiplier
 from distgemm.ops.base import Port, Role
 from distgemm.ops.gemm import ZERO_POINTS, Gemm
@@ -16,8 +17,10 @@ class GemmKernel(EvenSteps):
         self._op, self._calculator = op, setting.calculator
         self.alters_panels = any(op.conjugate)
         self._recipe = op.recipe(setting.abilities, setting.step)
-        self._multiplier = Multiplier(
-            self._recipe, setting.backend, setting.calculator, setting.scratch
+        backend, emulation = setting.backend, op.emulation(setting.abilities)
+        self._multiplier = Multiplier(self._recipe, backend, self._calculator, setting.scratch[:2])
+        self._emulator = emulation and Emulator(
+            emulation, backend, setting.gpu, setting.scratch[2:]
         )
 
     def prepare(self, port: int, panel: Array, spare: Array) -> Array:
@@ -25,6 +28,8 @@ class GemmKernel(EvenSteps):
         panel = arranged(self._op, self._op.inputs[port], panel)
         if port > 1:
             return panel
+        if self._emulator:
+            return self._emulator.split(port, panel, spare)
         conjugate = self._op.conjugate[port]
         if not self._recipe.converts(panel.dtype):
             if conjugate:
@@ -44,8 +49,12 @@ class GemmKernel(EvenSteps):
         left, right = panels[:2]
         if left is None:
             self._calculator.fill(total, 0)
-        else:
+        elif not self._emulator:
             multiplier.add(total, left, right, step.first)
+        else:
+            self.fell_back = not self._emulator.add(total, left, right, step.first)
+            if self.fell_back:
+                multiplier.add(total, left.whole[None], right.whole[None], step.first)
         if not step.last:
             return
         extras = {port.name: panel for port, panel in zip(op.inputs, panels, strict=True)}

@@ -39,10 +39,11 @@ def fields_of(table: Array, blocks: int) -> tuple[Array, Array]:
 
 
 class SpmmKernel:
-    alters_panels = False
+    alters_panels = fell_back = False
 
     def __init__(self, op: Spmm, setting: Setting) -> None:
         self._op, self._backend, self._calculator = op, setting.backend, setting.calculator
+        self._gpu = setting.gpu
         self._most_columns, self._check = setting.step, setting.check
         self._scheme = op.scheme(setting.abilities, setting.tile, setting.step)
         self._recipe = self._scheme.recipe
@@ -135,7 +136,8 @@ class SpmmKernel:
         op, terms = self._op, b.shape[-2]
         conjugate = op.dense.conjugate[1]
         width = self._scheme.width(math.prod(b.shape) // terms)
-        unchanged = not (self._recipe.converts(b.dtype) or conjugate or terms % op.block_size)
+        ragged = terms % op.block_size and not self._scheme.fused
+        unchanged = not (self._recipe.converts(b.dtype) or conjugate or ragged)
         if unchanged and (rows := self._as_rows(b, width)) is not None:
             return rows[None]
         limbs = self._packed(spare, (self._recipe.limbs(1), round_up(terms, op.block_size), width))
@@ -150,7 +152,7 @@ class SpmmKernel:
         for lengths in step.rounds:
             chosen = segments[start : start + len(lengths)]
             add = bool(start) or not step.first
-            self._calculator.multiply_blocks(out, blocks[0], b[0], chosen, columns, add)
+            self._gpu.multiply_blocks(out, blocks[0], b[0], chosen, columns, add)
             start += len(lengths)
 
     def _gathered(

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import msgpack
 import numpy as np
 
-from distgemm.events import Described, Event, JobEnded, JobSubmitted, TaskLost, Usage
+from distgemm.events import Described, Event, JobEnded, JobStarted, JobSubmitted, TaskLost, Usage
 from distgemm.units import printable
 
 Stamped: TypeAlias = tuple[float, Event]
@@ -39,8 +39,10 @@ def published(event: Event) -> Event:
             operands: list[Described] = [
                 {**own, "path": own["path"] and public(own["path"])} for own in event.operands
             ]
-            name = event.name and public(event.name, _LONGEST_NAME)
-            return dataclasses.replace(event, name=name, operands=operands)
+            shown = event.name and public(event.name, _LONGEST_NAME)
+            return dataclasses.replace(event, name=shown, operands=operands)
+        case JobStarted(name=str(name)):
+            return dataclasses.replace(event, name=public(name, _LONGEST_NAME))
         case TaskLost():
             return dataclasses.replace(event, cause=public(event.cause))
         case JobEnded(error=str(error)):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple, Protocol
 
@@ -63,6 +63,7 @@ class Abilities:
     correlates: bool = False  # whether it has `correlate`, and a `fold` that can round
     piece_bytes: int = 4 * MiB  # how much is best expanded, or gathered, at a time
     block_factors: frozenset[DType] = frozenset()  # those that its `multiply_blocks` takes
+    convolves: bool = False  # whether it has `convolve`
 
     def __and__(self, other: "Abilities") -> "Abilities":
         return Abilities(
@@ -72,18 +73,20 @@ class Abilities:
             self.correlates and other.correlates,
             min(self.piece_bytes, other.piece_bytes),
             self.block_factors & other.block_factors,
+            self.convolves and other.convolves,
         )
 
 
 # Those of a GPU from Ampere on.
 GPU_ABILITIES = Abilities(
     factors=frozenset([dtypes.INT8, *dtypes.HALVES]),
-    precisions=frozenset(["3m", "tf32"]),
+    precisions=frozenset(["3m", "tf32", "emulated"]),
     accumulates=True,
     correlates=True,
     block_factors=frozenset(dtypes.HALVES),
     piece_bytes=512 * MiB,
 )
+HOPPER_ABILITIES = replace(GPU_ABILITIES, convolves=True)
 
 
 @dataclass(frozen=True)

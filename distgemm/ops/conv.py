@@ -10,6 +10,7 @@ from distgemm.geometry import Box, Shape
 from distgemm.ops import arithmetic
 from distgemm.ops.arithmetic import Arithmetic
 from distgemm.ops.base import Abilities, Axes, Footprint, Method, Overlap, Port, Product, Reuse
+from distgemm.ops.implicit import Implicit
 from distgemm.ops.lowering import Direct, Lowering, Problem
 from distgemm.ops.windows import Slide
 
@@ -94,7 +95,7 @@ class Conv:
     def footprint(self, abilities: Abilities, tile: Shape, step: int) -> Footprint:
         return self.scheme(abilities, tile, step).footprint()
 
-    def scheme(self, abilities: Abilities, tile: Shape, step: int) -> Lowering | Direct:
+    def scheme(self, abilities: Abilities, tile: Shape, step: int) -> Lowering | Direct | Implicit:
         """How tiles of up to this shape are computed."""
         assert tile == self.permitted(tile, step)
         problem = Problem(
@@ -108,7 +109,13 @@ class Conv:
         )
         if self._is_direct(abilities):
             return Direct(problem, self.work)
-        return Lowering(problem, self._arithmetic(abilities), abilities)
+        chosen = self._arithmetic(abilities)
+        lowering = Lowering(problem, chosen, abilities)
+        is_product = lowering.reads_in_place and lowering.writes_in_place
+        if abilities.convolves and not is_product and chosen.factor in dtypes.HALVES:
+            implicit = Implicit(problem, chosen)
+            return implicit if implicit.applies else lowering
+        return lowering
 
     def _arithmetic(self, abilities: Abilities) -> Arithmetic:
         factors = (self.inputs[0].dtype, self.inputs[1].dtype)

@@ -7,9 +7,10 @@ from functools import cached_property
 from distgemm import dtypes
 from distgemm.dtypes import DType
 from distgemm.geometry import Box, Shape, layout, padded_bytes
-from distgemm.ops import arithmetic
+from distgemm.ops import arithmetic, emulation
 from distgemm.ops.arithmetic import Arithmetic
 from distgemm.ops.base import Abilities, Axes, Footprint, Method, Port, Product, Reuse, WithoutHalos
+from distgemm.ops.emulation import Emulation
 from distgemm.ops.recipe import Recipe
 
 ZERO_POINTS = ("a_zero_point", "b_zero_point")
@@ -93,7 +94,16 @@ class Gemm(WithoutHalos):
             zero_points=any(port.name in ZERO_POINTS for port in self.inputs),
         )
 
+    def emulation(self, abilities: Abilities) -> Emulation | None:
+        """How the product is emulated, if it is. `recipe` then serves where that fails."""
+        types = {self.work, *(port.dtype for port in self.inputs[:2])}
+        allowed = self.precision == "emulated" and self.precision in abilities.precisions
+        pays = min(*self.space[-2:], self.depth) >= emulation.SMALLEST_EDGE
+        return Emulation.of(self.depth) if allowed and pays and types == {dtypes.FLOAT32} else None
+
     def method(self, abilities: Abilities) -> Method:
+        if self.emulation(abilities):
+            return Method(dtypes.FLOAT16, "emulated", 3 * self.flops)
         chosen = self.arithmetic(abilities)
         return Method(chosen.factor, chosen.precision, self.flops * len(chosen.pairs))
 
@@ -104,10 +114,18 @@ class Gemm(WithoutHalos):
             padded_bytes(tuple(map(len, self.region(port, box, terms))), port.dtype.itemsize)
             for port in (*self.inputs, self.output)
         )
-        prepared = [0] * len(self.inputs)
+        prepared, emulated = [0] * len(self.inputs), self.emulation(abilities)
         for side, port in enumerate(self.inputs[:2]):
-            if recipe.converts(port.dtype):
-                batch = tuple(n if port.follows(i) else 1 for i, n in enumerate(tile[:-2]))
+            batch = tuple(n if port.follows(i) else 1 for i, n in enumerate(tile[:-2]))
+            if emulated:
+                prepared[side] = emulation.prepared_bytes(batch, tile[side - 2], len(terms))
+            elif recipe.converts(port.dtype):
                 prepared[side] = recipe.prepared_bytes(side, batch, tile[side - 2], len(terms))
-        scratch = recipe.scratch_bytes(tile, recipe.sums_in_output)
-        return Footprint(tuple(panels), tuple(prepared), output, scratch, recipe.sums_in_output)
+        scratch: Shape = recipe.scratch_bytes(tile, recipe.sums_in_output)
+        passed = 0
+        if emulated:
+            scratch += emulation.scratch_bytes(tile)
+            passed = scratch[2] * emulated.passes(len(terms)) // 2
+        return Footprint(
+            tuple(panels), tuple(prepared), output, scratch, recipe.sums_in_output, passed
+        )

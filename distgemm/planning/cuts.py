@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from distgemm.chunks import Chunks
@@ -174,6 +174,13 @@ class Cuts:
             return ()
         *shared, sums = projection.buffers(self.grid.op, self.shape, self.grid.step)
         return (*shared, *[sums] * self.order.together**2)
+
+    def suit(self, abilities: Abilities) -> bool:
+        """Whether such a worker can follow them. Only a convolution can need `convolve`."""
+        needed = self.abilities
+        if self.grid.op.name != "conv":
+            needed = replace(needed, convolves=False)
+        return abilities & needed == needed
 
     def portions(self, tile: Box) -> list[Box]:
         if self.portion is None:

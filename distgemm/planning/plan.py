@@ -75,7 +75,7 @@ class Plan:
 
     @property
     def precision(self) -> str:
-        return self.cuts.grid.op.method(self.hardware.abilities).precision
+        return self.cuts.grid.op.method(self.cuts.abilities).precision
 
     @property
     def workspace_bytes(self) -> int:

@@ -2,12 +2,13 @@
 
 import json
 import math
+import re
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from distgemm.errors import InvalidInput
 from distgemm.locations import Location, Locations, Road
-from distgemm.ops.base import GPU_ABILITIES, Abilities, Op
+from distgemm.ops.base import GPU_ABILITIES, HOPPER_ABILITIES, Abilities, Op
 from distgemm.ops.pattern import Pattern
 from distgemm.planning.hardware import TRAITS, Hardware, Rates
 from distgemm.planning.plan import Plan
@@ -15,11 +16,14 @@ from distgemm.planning.planner import plan_for
 from distgemm.units import GiB
 
 _ABILITIES = {"cuda": GPU_ABILITIES, "cpu": Abilities()}
+_HOPPER_NAME = re.compile(r"\bG?H\d{2,3}\b")
 _LONGEST_FILE_BYTES = 1 << 20
 
 
 def _profile(backend: str, device: str, memory_bytes: int, rates: Rates) -> Hardware:
-    return Hardware(backend, device, 1, memory_bytes, _ABILITIES[backend], rates)
+    is_hopper = backend == "cuda" and _HOPPER_NAME.search(device)
+    abilities = HOPPER_ABILITIES if is_hopper else _ABILITIES[backend]
+    return Hardware(backend, device, 1, memory_bytes, abilities, rates)
 
 
 # Working memory is three quarters of a GPU's. The H100's rates are measured. The H200 has the same

@@ -206,7 +206,8 @@ class Pipeline:
             sync()
             usage = _usage(site, task.kernel_seconds, task.traffic_bytes, self._memory.nbytes)
             shrunk = workspace.cuts.portion is not None or self._terms_of(order).shortages > 0
-            return replace(usage, shrunk=shrunk), sorted(deliveries.doubted)
+            native = len(task.native_tiles - deliveries.doubted)
+            return replace(usage, shrunk=shrunk, native=native), sorted(deliveries.doubted)
 
     def _terms_of(self, order: Assignment) -> _Terms:
         with self._changed:

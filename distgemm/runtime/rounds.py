@@ -72,7 +72,7 @@ class Batch:
         order = self.order
         if not isinstance(order, Assignment):
             memory_bytes = math.inf
-        elif abilities & order.cuts.abilities != order.cuts.abilities:
+        elif not order.cuts.suit(abilities):
             return None
         elif memory_bytes >= order.memory_bytes:
             memory_bytes = math.inf

@@ -55,6 +55,7 @@ class Task:
         self._uploaded_bytes = self._downloaded_bytes = 0
         self._pinning: deque[Future[Launched]] = deque()
         self.kernel_seconds = 0.0
+        self.native_tiles: set[int] = set()  # that have a step which could not be emulated
 
     @property
     def traffic_bytes(self) -> int:
@@ -213,6 +214,8 @@ class Task:
     def _compute(self, portion: Portion, step: Step, panels: Sequence[Panel | None]) -> None:
         checker, tile = self._workspace.checker, portion.tile
         self._workspace.kernel.step(step, portion.array, [x and x.prepared for x in panels])
+        if self._workspace.kernel.fell_back:
+            self.native_tiles.add(tile.number)
         if checker is not None:
             checker.step(step, portion.sums, [panel and panel.array for panel in panels])
             if step.last:

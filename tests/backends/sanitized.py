@@ -13,10 +13,11 @@ from distgemm.backends.cuda.backend import CudaBackend
 from distgemm.geometry import shape_of
 from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_checker, make_kernel
-from distgemm.ops import projection
+from distgemm.ops import emulation, projection
 from distgemm.ops.sparse_scheme import Stepping
 from distgemm.regions import Places, copy_region
 from distgemm.request import make_request
+from tests import emulated
 from tests.conv import reference as conv
 from tests.places import assert_each_close, pick
 from tests.sparse import reference as sparse
@@ -93,7 +94,7 @@ def main():
     backend, rng = CudaBackend(), np.random.default_rng(0)
     calculator = backend.calculator()
     if "--short" in sys.argv:
-        shapes = ((16, 8), (1, 16, 16), (15, 8))
+        shapes = ((16, 8), (1, 15, 16), (16, 8))
         table = cupy.asarray(np.array([0, 0, 1], "i4"))
         arrays = [cupy.empty(shape, "f2") for shape in shapes]
         calculator.multiply_blocks(*arrays, table[None], table[:1], False)
@@ -105,9 +106,16 @@ def main():
     problems += [
         conv.random_problem(rng, op) for op in ["conv", "conv_transpose", "conv_integer"] * 8
     ]
+    problems += [conv.half_problem(rng) for _ in range(24)]
     for problem in problems:
-        got = compute(backend, calculator, problem, int(rng.choice([1, 3, 100])))
+        got = compute(backend, calculator, problem, int(rng.choice([1, 3, 100, 400])))
         assert_each_close(got, problem.exact, problem.size)
+    emulation.SMALLEST_EDGE = 1
+    for kind, step in zip(("normal", "ill-scaled", "range"), (600, 300, 77), strict=True):
+        a, b = emulated.operands(rng, kind, 37, 45, 601)
+        options = {"precision": "emulated", "trans_a": step == 77}
+        problems.append(conv.Problem("gemm", [a.T if step == 77 else a, b], options, *[None] * 3))
+        emulated.assert_as_native(compute(backend, calculator, problems[-1], step), a, b)
     print(f"{len(problems)} right")
 
 

@@ -12,9 +12,13 @@ import pytest
 from distributed.diagnostics.nvml import has_cuda_context
 
 import distgemm as dg
+from distgemm.backends.cuda.sources import needs_hopper
+from distgemm.ops.implicit import Implicit
 from distgemm.planning import slots
 from distgemm.planning.cuts import Grid
 from distgemm.runtime import gpus
+from tests.conv.reference import half_problem, loops
+from tests.places import assert_each_close
 from tests.support import (
     ROOT,
     WORKERS,
@@ -22,17 +26,22 @@ from tests.support import (
     assert_product,
     error,
     random,
+    random_cuts,
     run_with_cuts,
+    sum_cut_every,
     wide,
 )
 
 VARIANTS = {
     "project.cu": ["TYPE=1 LANES=2 RUN=4", "TYPE=4 LANES=3 RUN=1", "TYPE=10 LANES=1 RUN=4"],
     "blocks.cu": [
-        "BLOCK=48 FACTOR=F16 OUT_TYPE=F16 TM=16 TN=256 TK=16 WM=1 WN=4 STAGES=4",
-        "BLOCK=128 FACTOR=BF16 OUT_TYPE=F32 TM=128 TN=64 TK=64 WM=4 WN=1 STAGES=4",
+        "BLOCK=48 FACTOR=F16 OUT_TYPE=F16 TM=16 TN=256 TK=16 WM=1 WN=4 STAGES=4 RAGGED=0",
+        "BLOCK=128 FACTOR=BF16 OUT_TYPE=F32 TM=128 TN=64 TK=64 WM=4 WN=1 STAGES=4 RAGGED=1",
     ],
     "segments.cu": ["WORD=1 RUN=4", "WORD=16 RUN=1"],
+    "implicit.cu": ["FACTOR=F16 TM=128 RANK=2", "FACTOR=BF16 TM=64 RANK=3"],
+    "packing.cu": [""],
+    "emulation.cu": [""],
     "copy.cu": [""],
     "elementwise.cu": [""],
     "expand.cu": ["WORD=1 PACK=4 RUN=4", "WORD=8 PACK=2 RUN=1", "WORD=16 PACK=1 RUN=4"],
@@ -53,6 +62,7 @@ def test_kernels_compile(tmp_path, architecture):
     assert {source.name for source in sources} == set(VARIANTS)
     for source in sources:
         target = max(architecture, "sm_80") if source.name == "blocks.cu" else architecture
+        target = "sm_90a" if needs_hopper(source.name) else target
         for variant in VARIANTS[source.name]:
             flags = ["-std=c++17", f"-arch={target}", "-cubin", "-Werror=all-warnings"]
             flags += [f"-D{macro}" for macro in variant.split()]
@@ -219,6 +229,47 @@ def test_tiles_large_enough_to_run_as_two_halves(engine, rng, dtype, order, opti
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("convolves", [True, False], ids=["hopper", "portable"])
+def test_half_convolutions_on_both_paths(engine, rng, convolves):
+    if convolves and not engine._crew.hardware().abilities.convolves:
+        pytest.skip("needs Hopper")
+    schemes = []
+
+    def cuts(op, hardware):
+        hardware = replace(hardware, abilities=replace(hardware.abilities, convolves=convolves))
+        whole = rng.random() < 0.6
+        chosen = (sum_cut_every(op.depth) if whole else random_cuts(rng))(op, hardware)
+        schemes.append(op.scheme(hardware.abilities, chosen.grid.tile, chosen.grid.step))
+        return chosen
+
+    for _ in range(60):
+        problem = half_problem(rng)
+        got = run_with_cuts(engine, "conv", problem.operands, problem.options, cuts)
+        assert_each_close(got, problem.exact, problem.size)
+    implicit = sum(isinstance(scheme, Implicit) for scheme in schemes)
+    assert implicit > 20 if convolves else not implicit
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("channels", "filters"), [(24, 40), (67, 130), (8, 256)])
+def test_a_convolution_with_many_tiles_for_each_multiprocessor(
+    engine, rng, channels, filters, last
+):
+    """Small integers sum exactly. An infinity reaches only the outputs whose windows hold it."""
+    x = rng.integers(-2, 3, (7, channels, 30, 31)).astype("f4")
+    w = rng.choice([-1, 1], (filters, channels, 3, 3)).astype("f4")
+    x[2, -1, 0, -1] = np.inf
+    images = rng.integers(len(x), size=150)
+    x, expected = (
+        np.moveaxis(y[images], 1, -1 if last else 1).astype("f2") for y in (x, loops(x, w, pads=1))
+    )
+    options = {"pads": 1, "channels_last": last}
+    got = run_with_cuts(engine, "conv", [x, w.astype("f2")], options, sum_cut_every(channels))
+    assert np.array_equal(got, expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
     ("tool", "fault"),
@@ -232,4 +283,4 @@ def test_compute_sanitizer_finds_only_a_planted_fault(tool, fault):
         [*command, *["--short"] * fault], cwd=ROOT, capture_output=True, text=True
     )
     assert bool(done.returncode) == fault, done.stdout + done.stderr
-    assert ("Invalid __global__ read" if fault else "84 right") in done.stdout
+    assert ("Invalid __global__ read" if fault else "111 right") in done.stdout

@@ -8,45 +8,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from distgemm import dtypes
-from distgemm.backends.cpu import CpuBackend, CpuCalculator
+from distgemm.backends.cpu import CpuBackend
 from distgemm.geometry import shape_of
 from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_kernel
-from distgemm.ops.base import Abilities
+from distgemm.ops import emulation
+from distgemm.ops.implicit import Implicit
 from distgemm.ops.sparse_scheme import Stepping
 from distgemm.regions import copy_region
 from distgemm.request import make_request
-from tests.conv.reference import random_problem
-from tests.places import assert_each_close
+from tests import emulated
+from tests.backends.numpy_primitives import TENSOR_CORES, AddingCalculator
+from tests.conv.reference import half_problem, random_problem
+from tests.places import assert_each_close, pick
 from tests.sparse import reference as sparse
 from tests.support import assert_close, random, wide
-
-TENSOR_CORES = Abilities(
-    frozenset([dtypes.INT8, *dtypes.HALVES]),
-    accumulates=True,
-    block_factors=frozenset(dtypes.HALVES),
-)
-
-
-class AddingCalculator(CpuCalculator):
-    def multiply(self, out, a, b, add, precision):
-        if a.dtype == np.int8:  # what cuBLAS asks of an int8 product
-            assert a.strides[-1] == b.strides[-2] == 1
-            assert not any(
-                n % 4 for n in (*a.shape[-2:], *b.shape[-2:], a.strides[-2], b.strides[-1])
-            )
-        out[...] = wide(a) @ wide(b) + (wide(out) if add else 0)
-
-    def multiply_blocks(self, out, blocks, b, segments, columns, add):
-        assert all(x.flags.c_contiguous for x in (out, blocks, b))
-        assert out.shape[1] == b.shape[1] and not b.shape[1] % 8
-        edge = blocks.shape[-1]
-        for row, start, length in segments:
-            target, cut = out[row * edge : (row + 1) * edge], slice(start, start + length)
-            rows = wide(b).reshape(-1, edge, b.shape[1])[columns[cut]]
-            sums = np.einsum("sij,sjn->in", wide(blocks[cut]), rows, optimize=True)
-            target[...] = sums[: len(target)] + (wide(target) if add else 0)
 
 
 def compute(name, operands, step, abilities=TENSOR_CORES, **options):
@@ -114,3 +90,26 @@ def test_sparse_products(rng, tensor_cores):
         step = int(rng.integers(1, 30))
         got = compute("spmm", problem.operands, step, abilities, **problem.options)
         assert_each_close(got, problem.exact, problem.size)
+
+
+def test_implicit_convolutions(rng):
+    able, implicit = replace(TENSOR_CORES, convolves=True), 0
+    for _ in range(80):
+        problem, step = half_problem(rng), int(pick(rng, [3, 8, 20, 1000, 1000]))
+        got = compute("conv", problem.operands, step, able, **problem.options)
+        assert_each_close(got, problem.exact, problem.size)
+        op = make_request("conv", problem.operands, problem.options).op
+        implicit += isinstance(op.scheme(able, op.space, op.depth), Implicit)
+    assert implicit > 40
+
+
+@pytest.mark.parametrize("kind", emulated.KINDS)
+def test_emulation(rng, monkeypatch, kind):
+    monkeypatch.setattr(emulation, "SMALLEST_EDGE", 1)
+    a, b = emulated.operands(rng, kind, 37, 29, 1030)
+    for step in (301, 1030):
+        emulated.assert_as_native(compute("matmul", [a, b], step, precision="emulated"), a, b)
+    c = random(rng, (2, 3, 37, 29))
+    pair = [np.stack([a.T, a.T / 2])[:, None], np.stack([b] * 3)]
+    got = compute("gemm", [*pair, c], 500, precision="emulated", trans_a=True, beta=0)
+    emulated.assert_as_native(got[0, 2], a, b)

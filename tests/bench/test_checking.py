@@ -32,9 +32,9 @@ def test_a_wrong_result_is_marked(fault):
 @pytest.mark.parametrize(
     "layer",
     [
-        Layer(2, 6, 9, 4, 3, group=2),
-        Layer(1, 40, 200, 4, 7, stride=2, channels_last=True),
-        Layer(1, 120, 60, 4, 4, stride=2, group=2, transposed=True),
+        Layer.square(2, 6, 9, 4, 3, group=2),
+        Layer.square(1, 40, 200, 4, 7, stride=2, channels_last=True),
+        Layer.square(1, 120, 60, 4, 4, stride=2, group=2, transposed=True),
     ],
 )
 def test_a_wrong_convolution_is_marked(layer):

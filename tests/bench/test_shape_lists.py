@@ -7,6 +7,7 @@ import pytest
 
 import distgemm as dg
 from distgemm.bench import listed, shape_lists
+from distgemm.bench.layers import ConvReference, Layer
 from distgemm.bench.recorder import Bench
 from distgemm.bench.results import Results
 from tests.cli.program import run
@@ -69,7 +70,7 @@ def test_the_public_lists(engine, test_data, name, least):
 def test_the_check_of_a_convolution_can_fail(rng):
     x, w = random(rng, (2, 3, 9, 12)), random(rng, (4, 3, 2, 5))
     result = loops(np.pad(x, [(0, 0), (0, 0), (1, 1), (2, 2)]), w)[:, :, ::2, ::3].copy()
-    check = listed._MixedFilter(x, w, (1, 2, 1, 2), (2, 3))
+    check = ConvReference(Layer(2, 3, (9, 12), 4, (2, 5), strides=(2, 3), pads=(1, 2)), x, w)
     assert check.error(result) < check.bound
     result[1, 2, 3, 1] += 0.1
     assert check.error(result) > check.bound
@@ -80,7 +81,10 @@ def test_the_command(tmp_path):
     flags = ("--dtype=complex64", "--repeats=1", "--workers=1", "--backend", BACKEND)
     out, _ = run("bench", "--shapes=s.csv", *flags, cwd=tmp_path)
     results = json.loads((tmp_path / "distgemm-bench.json").read_text())
-    assert [timing["correct"] for timing in results["timings"]] == [True] * 4
-    first, second, mean, worst = (comparison["speedup"] for comparison in results["comparisons"])
+    assert [timing["correct"] for timing in results["timings"]] == [True] * (
+        8 if BACKEND == "cuda" else 4
+    )
+    jobs = [x["speedup"] for x in results["comparisons"] if x["contender"].endswith(BACKEND)]
+    first, second, mean, worst = jobs
     assert (mean, worst) == (pytest.approx((first * second) ** 0.5), min(first, second))
     assert "geometric mean of 2" in out

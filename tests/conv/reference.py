@@ -7,7 +7,7 @@ import numpy as np
 
 from distgemm.dtypes import promote
 from tests.places import pick
-from tests.support import FLOATS, INTEGERS, random, wide
+from tests.support import FLOATS, INTEGERS, bfloat16, random, wide
 
 
 def per_axis(value, count, default):
@@ -165,3 +165,23 @@ def random_problem(rng, op):
     exact = loops(*widened, transposed=transposed, **options)
     size = loops(*map(abs, widened), transposed=transposed, **options)
     return Problem(op, operands, options | wider, dtype, exact, size)
+
+
+def half_problem(rng):
+    """A 16-bit convolution with channels and filters on both sides of the tensor cores' blocks."""
+    x_shape, w_shape, options = geometry(rng, False)
+    group = options["group"] = int(pick(rng, [1, 1, 1, 2, 3]))
+    channels = int(pick(rng, [3, 8, 13, 16, 64, 72, 100] + [300] * int(np.prod(x_shape[2:]) < 200)))
+    filters = group * int(pick(rng, [5, 8, 20, 62, 64, 65, 128, 136, 260]))
+    x_shape = (x_shape[0], group * channels, *x_shape[2:])
+    if rng.random() < 0.5:
+        x_shape, options["channels_last"] = (x_shape[0], *x_shape[2:], x_shape[1]), True
+    dtype = pick(rng, [np.dtype("f2"), bfloat16])
+    operands = [random(rng, x, dtype) for x in (x_shape, (filters, channels, *w_shape[2:]))]
+    if rng.random() < 0.5:
+        operands.append(random(rng, filters, pick(rng, [dtype, dtype, "f4"])))
+    exact, size = (
+        loops(*map(each, operands), **options) for each in (wide, lambda x: abs(wide(x)))
+    )
+    result = np.dtype(pick(rng, [dtype, dtype, dtype, "f4", "f2"]))
+    return Problem("conv", operands, options | {"out_dtype": result}, result, exact, size)

@@ -16,7 +16,7 @@ from distgemm.backends.cuda.keeping import Keeper, as_buffer
 from distgemm.backends.cuda.streams import CudaStream, copies_directly
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Shape, span_bytes
-from distgemm.ops.base import GPU_ABILITIES
+from distgemm.ops.base import GPU_ABILITIES, HOPPER_ABILITIES
 
 _ALIGNMENT_BYTES = 256
 _keeper = cache(Keeper)
@@ -28,12 +28,16 @@ class CudaBackend:
         if os.environ.get("NVIDIA_TF32_OVERRIDE", "0") != "0":
             del os.environ["NVIDIA_TF32_OVERRIDE"]
         self._properties = runtime.getDeviceProperties(0)
-        self.abilities = GPU_ABILITIES
-        if self._properties["major"] < 8:  # before Ampere
+        capability = (self._properties["major"], self._properties["minor"])
+        able = HOPPER_ABILITIES if capability == (9, 0) else GPU_ABILITIES
+        if capability < (8, 0):  # before Ampere
             older = frozenset([dtypes.INT8, dtypes.FLOAT16])
-            self.abilities = replace(GPU_ABILITIES, factors=older, block_factors=frozenset())
-        if self._properties["major"] < 8 or "NVIDIA_TF32_OVERRIDE" in os.environ:
-            self.abilities = replace(self.abilities, precisions=frozenset(["3m"]))
+            able = replace(
+                able, factors=older, precisions=frozenset(["3m"]), block_factors=frozenset()
+            )
+        if "NVIDIA_TF32_OVERRIDE" in os.environ:
+            able = replace(able, precisions=able.precisions - {"tf32"})
+        self.abilities = able
 
     def device(self) -> Device:
         free, total = runtime.memGetInfo()

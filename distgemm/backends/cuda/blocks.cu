@@ -4,13 +4,14 @@
 //   FACTOR, OUT_TYPE  F16 or BF16, and that or F32
 //   TK                terms in a stage
 //   WM, WN            warps down and across
+//   RAGGED            whether b ends within a block, whose other rows then count as zero
 
 #include "elements.cuh"
 
 // `out` and `b` have rows of `width` elements, a multiple of 8. Blocks are stored by rows.
 struct Arguments {
   i64 out, blocks, b, columns, segments;
-  unsigned count, rows, width, add;
+  unsigned count, rows, b_rows, width, add;
 };
 
 struct Segment {
@@ -33,8 +34,9 @@ INLINE unsigned place(unsigned row, unsigned word) {
 }
 
 // Starts the copy of ROWS rows of COLUMNS elements, as far as they lie within `limit` columns.
+// Those from `height` on become zeros.
 template <int ROWS, int COLUMNS>
-INLINE void fetch(unsigned target, i64 source, unsigned pitch, unsigned limit) {
+INLINE void fetch(unsigned target, i64 source, unsigned pitch, unsigned limit, int height = ROWS) {
   constexpr int WORDS = COLUMNS / 8, AT_ONCE = THREADS / WORDS;
   const unsigned row = threadIdx.x / WORDS, word = threadIdx.x % WORDS;
   if (8 * word >= limit) return;
@@ -43,6 +45,10 @@ INLINE void fetch(unsigned target, i64 source, unsigned pitch, unsigned limit) {
   for (int r = 0; r < ROWS; r += AT_ONCE) {
     if (ROWS % AT_ONCE && row + r >= ROWS) break;
     const unsigned to = target + place<COLUMNS>(row + r, word);
+    if (height < ROWS && int(row + r) >= height) {
+      asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(to) : "memory");
+      continue;
+    }
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(source + 2 * r * pitch)
                  : "memory");
   }
@@ -76,16 +82,6 @@ INLINE void multiply(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsig
   }
 }
 
-INLINE unsigned rounded(const float* pair) {
-  unsigned bits;
-  if (FACTOR == F16) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair[1]), "f"(pair[0]));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair[1]), "f"(pair[0]));
-  }
-  return bits;
-}
-
 // Writes one row of two neighbouring fragments, of which this lane has two elements each.
 INLINE void store(const Arguments& a, unsigned row, unsigned left, const float* first,
                   const float* second) {
@@ -97,10 +93,9 @@ INLINE void store(const Arguments& a, unsigned row, unsigned left, const float* 
       if (row >= a.rows || column >= a.width) continue;
       float2& target = at<float2>(a.out + 4 * (row * a.width + column));
       float2 value = half ? float2{second[0], second[1]} : float2{first[0], first[1]};
-      if (a.add) {  // in PTX, so that subnormals are not flushed
+      if (a.add) {
         const float2 before = target;
-        asm("add.rn.f32 %0, %0, %1;" : "+f"(value.x) : "f"(before.x));
-        asm("add.rn.f32 %0, %0, %1;" : "+f"(value.y) : "f"(before.y));
+        value = {added(value.x, before.x), added(value.y, before.y)};
       }
       target = value;
     }
@@ -108,7 +103,7 @@ INLINE void store(const Arguments& a, unsigned row, unsigned left, const float* 
   }
   // Neighbours trade a pair, so that each store of four lanes fills a sector.
   const bool odd = lane & 1;
-  const unsigned x = rounded(first), y = rounded(second);
+  const unsigned x = rounded<FACTOR>(first), y = rounded<FACTOR>(second);
   const unsigned traded = __shfl_xor_sync(~0u, odd ? x : y, 1);
   const unsigned column = left + 8 * odd + 2 * (lane & 2);
   if (row < a.rows && column < a.width) {
@@ -132,8 +127,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (fetched < chunks) {
       const unsigned block = segment.start + fetched / CHUNKS, term = fetched % CHUNKS * TK;
       const unsigned target = shared + stage * STAGE_BYTES;
-      fetch<TK, TN>(target + A_BYTES, a.b + 2 * ((column * BLOCK + term) * a.width + left), a.width,
-                    a.width - left);
+      const unsigned first = column * BLOCK + term;
+      const i64 source = a.b + 2 * (first * a.width + left);
+      if (RAGGED && first + TK > a.b_rows) {
+        fetch<TK, TN>(target + A_BYTES, source, a.width, a.width - left, a.b_rows - first);
+      } else {
+        fetch<TK, TN>(target + A_BYTES, source, a.width, a.width - left);
+      }
       fetch<TM, TK>(target, a.blocks + 2 * ((block * BLOCK + top) * BLOCK + term), BLOCK, TK);
       if (++fetched < chunks) column = columns[fetched / CHUNKS];
     }

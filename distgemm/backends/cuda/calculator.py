@@ -2,21 +2,22 @@
 
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
+
+import cupyx
+import numpy as np
 
 from distgemm import dtypes
 from distgemm.backends.base import Array
-from distgemm.backends.cuda import launch, projection, sparse
+from distgemm.backends.cuda import emulation, implicit, launch, projection, sparse
 from distgemm.backends.cuda import windows as window_kernels
 from distgemm.backends.cuda.cublas import Cublas
 from distgemm.backends.cuda.streams import CudaMark, TwinStream
-from distgemm.geometry import Shape, coalesce, round_up
+from distgemm.geometry import round_up
 from distgemm.ops.arithmetic import Limb
 from distgemm.ops.windows import Window
 
 # As in elementwise.cu.
-_RUN, _AXES = 4, 32
 _FLOAT_SCALARS, _INTEGER_SCALARS = struct.Struct("4dq"), struct.Struct("2Q3q")
 _OPERANDS = struct.Struct("4q4i")
 
@@ -31,6 +32,7 @@ class CudaCalculator:
         self._handles = [Cublas(half.raw.ptr, self.stream.begin) for half in self.stream.halves]
         self._float = launch.kernel("elementwise.cu", "combine_float")
         self._integer = launch.kernel("elementwise.cu", "combine_integer")
+        self._spoilt = cupyx.empty_pinned(1, np.uint32)
 
     def start(self) -> CudaMark:
         return self.stream.start()
@@ -40,7 +42,7 @@ class CudaCalculator:
         for number, handle in enumerate(self._handles):
             handle.set_workspace(buffer[number * size : (number + 1) * size])
 
-    def multiply(self, out: Array, a: Array, b: Array, add: bool, precision: str) -> None:
+    def multiply(self, out: Array, a: Array, b: Array, add: float, precision: str) -> None:
         rows = out.shape[-2]
         if a.itemsize < 4 or rows < _LEAST_HALVED_ROWS or out.size < _LEAST_HALVED_ELEMENTS:
             self.stream.whole()
@@ -75,6 +77,27 @@ class CudaCalculator:
 
     def fill(self, out: Array, value: int) -> None:
         self.combine(out, None, value)
+
+    def split(self, high: Array, low: Array, lines: Array, x: Array) -> None:
+        emulation.split(self.stream, high, low, lines, x)
+
+    def is_sound(self, mark: Array, product: Array, left: Array, right: Array) -> bool:
+        self._spoilt[0] = 0
+        emulation.inspect(self.stream, self._spoilt.ctypes.data, mark, product, left, right)
+        self.stream.mark().wait()
+        return not self._spoilt[0]
+
+    def rescale(self, out: Array, product: Array, left: Array, right: Array, add: bool) -> None:
+        emulation.rescale(self.stream, out, product, left, right, add=add)
+
+    def pack_slab(self, out: Array, x: Array) -> None:
+        implicit.pack_slab(self.stream, out, x)
+
+    def pack_weights(self, out: Array, w: Array) -> None:
+        implicit.pack_weights(self.stream, out, w)
+
+    def convolve(self, *arguments: Any) -> None:
+        implicit.convolve(self.stream, *arguments)
 
     def expand(self, out: Array, x: Array, windows: Sequence[Window], padding: Array) -> None:
         window_kernels.expand(self.stream, out, x, windows, padding)
@@ -137,16 +160,7 @@ class CudaCalculator:
         out = arrays[0]
         if not out.size:
             return
-        walk = _walk(out.shape, *(launch.spread_strides(x, out.ndim) for x in arrays))
+        walk = launch.elementwise(out.shape, arrays)
         operands = _OPERANDS.pack(*map(launch.address, arrays), *map(launch.type_of, arrays))
         arguments = scalars + operands + walk.packed
         self.stream.launch(kernel.ptr, walk.blocks, launch.THREADS, arguments)
-
-
-@lru_cache(maxsize=1024)
-def _walk(shape: Shape, *strides: Shape) -> launch.Walk:
-    axes = coalesce(shape, *strides) or ((1, (0,) * len(strides)),)
-    # Runs along the innermost axis would break up the stretches that neighbouring threads share.
-    long = [n for n, (length, _) in enumerate(axes[:-1]) if length >= 8 * _RUN]
-    run_axis = long[0] if long else max(range(len(axes)), key=lambda n: axes[n][0])
-    return launch.walk(axes, run_axis, _RUN, _AXES)

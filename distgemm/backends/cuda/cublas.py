@@ -1,6 +1,7 @@
 """Strided arrays turned into cuBLAS calls."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -25,8 +26,6 @@ _TYPED = {
     dtypes.COMPLEX64: cublas.cgemm_strided_batched,
     dtypes.COMPLEX128: cublas.zgemm_strided_batched,
 }
-# (0, 1) in each type that alpha and beta can have. cuBLAS reads them through pointers.
-_SCALARS = {dtype: np.array([0, 1], dtype) for dtype in (*_TYPED, dtypes.INT32)}
 
 
 def library_path() -> str:
@@ -46,7 +45,7 @@ class Cublas:
     def set_workspace(self, buffer: Array) -> None:
         cublas.set_workspace(self._handle, buffer.data.ptr, buffer.size)
 
-    def multiply(self, out: Array, a: Array, b: Array, add: bool, precision: str) -> None:
+    def multiply(self, out: Array, a: Array, b: Array, add: float, precision: str) -> None:
         if _matrix(out)[0]:  # cuBLAS writes by columns, so form the transpose: b.T @ a.T
             out, a, b = out.swapaxes(-1, -2), b.swapaxes(-1, -2), a.swapaxes(-1, -2)
         m, n = out.shape[-2:]
@@ -61,9 +60,8 @@ class Cublas:
             batch.append((count, strides))
         step_c, step_a, step_b = (s // x.itemsize for s, x in zip(strides, arrays, strict=True))
 
-        scalars = _SCALARS[dtypes.FLOAT32 if out.dtype in dtypes.HALVES else out.dtype]
-        one = scalars.ctypes.data + scalars.itemsize
-        beta = one if add else scalars.ctypes.data
+        scalar = dtypes.FLOAT32 if out.dtype in dtypes.HALVES else out.dtype
+        (one, _), (beta, _) = _scalar(1, scalar), _scalar(add, scalar)
         head = (self._handle, trans_a, trans_b, m, n, a.shape[-1], one)
         for c_at, a_at, b_at in offsets(batch, tuple(x.data.ptr for x in arrays)):
             self._before_call()
@@ -86,6 +84,13 @@ class Cublas:
 
     def close(self) -> None:
         cublas.destroy(self._handle)
+
+
+@cache
+def _scalar(value: float, dtype: dtypes.DType) -> tuple[int, dtypes.HostArray]:
+    """The address through which cuBLAS reads it, and what keeps that valid."""
+    held = np.array(value, dtype)
+    return held.ctypes.data, held
 
 
 def _matrix(array: Array) -> tuple[int, int]:

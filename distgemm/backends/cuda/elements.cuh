@@ -94,7 +94,7 @@ __device__ __forceinline__ void store_integer(i64 address, int type, u64 value) 
   }
 }
 
-// Conversions are written in PTX because CuPy compiles with -ftz=true, which would flush subnormals.
+// Conversions and sums are in PTX because CuPy compiles with -ftz=true, which would flush subnormals.
 __device__ __forceinline__ double widened(float value) {
   double wide;
   asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
@@ -105,6 +105,23 @@ __device__ __forceinline__ float narrowed(double value) {
   float narrow;
   asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(value));
   return narrow;
+}
+
+__device__ __forceinline__ float added(float x, float y) {
+  asm("add.rn.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+// Two neighbours as F16 or BF16, from Ampere on.
+template <int TYPE>
+__device__ __forceinline__ unsigned rounded(const float* pair) {
+  unsigned bits;
+  if (TYPE == F16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair[1]), "f"(pair[0]));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair[1]), "f"(pair[0]));
+  }
+  return bits;
 }
 
 // For the types that float32 holds exactly.

@@ -29,10 +29,8 @@ INLINE void store(i64 address, int type, u64 x) { store_integer(address, type, x
 
 template <typename T> INLINE void add(T& sum, T x) { sum += x; }
 template <typename T> INLINE void add(T& sum, T x, T w) { sum += x * w; }
+template <> INLINE void add(float& sum, float x) { sum = added(sum, x); }
 // In PTX, so that subnormals are not flushed.
-template <> INLINE void add(float& sum, float x) {
-  asm("add.rn.f32 %0, %0, %1;" : "+f"(sum) : "f"(x));
-}
 template <> INLINE void add(float& sum, float x, float w) {
   asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(sum) : "f"(x), "f"(w));
 }

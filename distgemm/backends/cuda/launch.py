@@ -7,13 +7,15 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import cupy
+from cupy.cuda import driver
 
 from distgemm import dtypes
 from distgemm.backends.base import Array
 from distgemm.backends.cuda import sources
-from distgemm.geometry import Shape, broadcast_strides, ceil_div
+from distgemm.geometry import Shape, broadcast_strides, ceil_div, coalesce
 
 THREADS = 256
+MOST_AXES, _ELEMENTWISE_RUN = 32, 4  # as in elementwise.cu
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(dtypes.SUPPORTED)}  # `enum Type`
 
 
@@ -27,14 +29,20 @@ class Walk(NamedTuple):
 
 
 @cache
-def kernel(file: str, name: str, **macros: int) -> Any:
-    """Its `ptr` is what a stream launches."""
-    return _module(file, **macros).get_function(name).kernel
+def kernel(file: str, name: str, shared_bytes: int = 0, **macros: int) -> Any:
+    """Its `ptr` is what a stream launches, with up to this much shared memory."""
+    found = _module(file, **macros).get_function(name).kernel
+    if shared_bytes:
+        limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        driver.funcSetAttribute(found.ptr, limit, shared_bytes)
+    return found
 
 
 @cache
 def _module(file: str, **macros: int) -> Any:
     options = ("--std=c++17", *(f"-D{key}={int(value)}" for key, value in macros.items()))
+    if sources.needs_hopper(file):
+        options += ("--gpu-architecture=sm_90a",)
     return cupy.RawModule(code=sources.text(file), options=options)
 
 
@@ -49,6 +57,20 @@ def walk(axes: Sequence[tuple[int, Shape]], run_axis: int, run: int, room: int) 
         words += [*divisor(n), *steps]
     words += [0] * (room - len(axes)) * (3 + len(strides))
     return Walk(threads, unsigned(words))
+
+
+def elementwise(shape: Shape, arrays: Sequence[Array]) -> Walk:
+    """Through arrays that broadcast to `shape`, in the order of the first."""
+    return _elementwise(shape, *(spread_strides(array, len(shape)) for array in arrays))
+
+
+@lru_cache(maxsize=1024)
+def _elementwise(shape: Shape, *strides: Shape) -> Walk:
+    axes = coalesce(shape, *strides) or ((1, (0,) * len(strides)),)
+    # Runs along the innermost axis would break up the stretches that neighbouring threads share.
+    long = [n for n, (length, _) in enumerate(axes[:-1]) if length >= 8 * _ELEMENTWISE_RUN]
+    run_axis = long[0] if long else max(range(len(axes)), key=lambda n: axes[n][0])
+    return walk(axes, run_axis, _ELEMENTWISE_RUN, MOST_AXES)
 
 
 @lru_cache(maxsize=1024)

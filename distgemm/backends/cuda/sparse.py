@@ -2,10 +2,8 @@
 
 import math
 import struct
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
-
-from cupy.cuda import driver
+from functools import lru_cache
+from typing import NamedTuple
 
 from distgemm.backends.base import Array
 from distgemm.backends.cuda import launch
@@ -13,7 +11,7 @@ from distgemm.backends.cuda.streams import TwinStream
 from distgemm.geometry import Shape, ceil_div, coalesce
 
 _RUN = 4
-_SEGMENTS_HEAD, _BLOCKS_ARGUMENTS = struct.Struct("4q2iI"), struct.Struct("5q4I")
+_SEGMENTS_HEAD, _BLOCKS_ARGUMENTS = struct.Struct("4q2iI"), struct.Struct("5q5I")
 
 
 class Tiling(NamedTuple):
@@ -67,13 +65,17 @@ def multiply_blocks(
 ) -> None:
     block, (rows, width), count = blocks.shape[-1], out.shape, len(segments)
     tiling = _tiling(block, width)
-    kernel = _blocks_kernel(block, launch.type_of(b), launch.type_of(out), tiling)
+    macros = {"BLOCK": block, "FACTOR": launch.type_of(b), "OUT_TYPE": launch.type_of(out)}
+    macros["RAGGED"] = len(b) % block > 0
+    kernel = launch.kernel(
+        "blocks.cu", "multiply_blocks", tiling.shared_bytes, **macros, **tiling._asdict()
+    )
     addresses = map(launch.address, (out, blocks, b, columns, segments))
     stream.launch(
         kernel.ptr,
         count * (block // tiling.TM) * ceil_div(width, tiling.TN),
         32 * tiling.WM * tiling.WN,
-        _BLOCKS_ARGUMENTS.pack(*addresses, count, rows, width, add),
+        _BLOCKS_ARGUMENTS.pack(*addresses, count, rows, len(b), width, add),
         tiling.shared_bytes,
     )
 
@@ -84,15 +86,6 @@ def _tiling(block: int, width: int) -> Tiling:
         return wide
     down = min(4, wide.TM // 16)
     return wide._replace(TN=_NARROW_COLUMNS, WM=down, WN=4 // down, STAGES=4)
-
-
-@cache
-def _blocks_kernel(block: int, factor: int, out: int, tiling: Tiling) -> Any:
-    macros = {"BLOCK": block, "FACTOR": factor, "OUT_TYPE": out, **tiling._asdict()}
-    kernel = launch.kernel("blocks.cu", "multiply_blocks", **macros)
-    limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    driver.funcSetAttribute(kernel.ptr, limit, tiling.shared_bytes)
-    return kernel
 
 
 def _launch(

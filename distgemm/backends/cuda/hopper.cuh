@@ -1,0 +1,130 @@
+// The instructions of sm_90a that a pipelined matrix product needs. Addresses of 32 bits are in
+// shared memory.
+
+#define INLINE __device__ __forceinline__
+
+// A barrier has 8 bytes. Its phase ends once `count` arrivals, and all expected bytes, have come.
+INLINE void make_barrier(unsigned barrier, unsigned count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
+INLINE void arrive(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// A new barrier counts as having ended an odd phase.
+INLINE void await_phase(unsigned barrier, unsigned parity) {
+  unsigned ended;
+  do {
+    asm volatile(
+        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+        : "=r"(ended)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (!ended);
+}
+
+// Starts a copy by the copy engine, and arrives at the barrier that will count its bytes.
+INLINE void copy_bulk(unsigned target, long long source, unsigned bytes, unsigned barrier) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      ::"r"(target), "l"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// Starts a copy of 16 bytes, which may be KEPT in the L1 cache. Unless `wanted`, it writes zeros.
+template <bool KEPT>
+INLINE void copy_word(unsigned target, long long source, bool wanted) {
+#define COPY(level)                                                                              \
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async." level ".shared.global [%0], [%1]," \
+               "16, p;}" ::"r"(target), "l"(source), "r"(unsigned(wanted))                       \
+               : "memory")
+  if (KEPT) {
+    COPY("ca");
+  } else {
+    COPY("cg");
+  }
+#undef COPY
+}
+
+INLINE void arrive_after_words(unsigned barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Shows the tensor cores and the copy engine what threads have written to shared memory.
+INLINE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Of the 128 threads of a warpgroup.
+INLINE void meet(unsigned group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
+
+// A factor has rows of 128 bytes from a multiple of 1024 on, and word `w` of row `r` lies at
+// `w ^ r % 8`. `address` may have moved along the first row.
+INLINE unsigned long long describe(unsigned address) {
+  return (address & 0x3ffff) >> 4 | 1ull << 16 | 1024ull >> 4 << 32 | 1ull << 62;
+}
+
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int UNFINISHED>
+INLINE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(UNFINISHED) : "memory");
+}
+
+// Keeps the compiler from reading sums before the wait that stands above this.
+template <int COUNT>
+INLINE void settle(float (&sum)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sum[i])::"memory");
+}
+
+#define FOUR(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3"
+#define EIGHT(t) FOUR(t) ", %" #t "4, %" #t "5, %" #t "6, %" #t "7"
+#define TEN(t) EIGHT(t) ", %" #t "8, %" #t "9, "
+#define SIXTY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
+#define SUMS4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
+#define SUMS16(i) SUMS4(i), SUMS4(i + 4), SUMS4(i + 8), SUMS4(i + 12)
+#define SUMS64(i) SUMS16(i), SUMS16(i + 16), SUMS16(i + 32), SUMS16(i + 48)
+#define PRODUCT(columns, type, sums, factors, adding, ...)                                    \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, " adding ", 0; wgmma.mma_async.sync.aligned.m64n" \
+               columns "k16.f32." type "." type " {" sums "}, " factors ", p, 1, 1, 0, 0;}"   \
+               : __VA_ARGS__                                                                  \
+               : "l"(left), "l"(right), "r"(unsigned(add)))
+#define NARROW(type) PRODUCT("128", type, SIXTY FOUR(6), "%64, %65", "%66", SUMS64(0))
+#define WIDE(type)                                                                            \
+  PRODUCT("256", type, SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) EIGHT(12), "%128, %129", \
+          "%130", SUMS64(0), SUMS64(64))
+
+// A warpgroup starts on 16 terms of 64 rows of `left` times 2 * COUNT rows of `right`. Lane `l` of
+// warp `w` has in sum[4 * j + 2 * h + e] the row 16 * w + 8 * h + l / 4 and the column
+// 8 * j + 2 * (l % 4) + e.
+template <bool BFLOAT, int COUNT>
+INLINE void multiply(float (&sum)[COUNT], unsigned long long left, unsigned long long right,
+                     bool add) {
+  if constexpr (COUNT == 64 && BFLOAT) {
+    NARROW("bf16");
+  } else if constexpr (COUNT == 64) {
+    NARROW("f16");
+  } else if constexpr (BFLOAT) {
+    WIDE("bf16");
+  } else {
+    WIDE("f16");
+  }
+}
+
+// Stores four 8 x 8 fragments, as they are or transposed. Each lane names one row.
+template <bool TRANSPOSED>
+INLINE void store_fragments(unsigned row, const unsigned (&x)[4]) {
+#define STORE(way)                                                                      \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" way ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               ::"r"(row), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])                   \
+               : "memory")
+  if (TRANSPOSED) {
+    STORE(".trans");
+  } else {
+    STORE("");
+  }
+#undef STORE
+}

@@ -1,0 +1,80 @@
+"""The primitives that only GPUs have, by NumPy, for tests of the logic above them."""
+
+import math
+
+import numpy as np
+
+from distgemm import dtypes
+from distgemm.backends.cpu import CpuCalculator
+from distgemm.ops.base import Abilities
+from tests.support import wide
+
+TENSOR_CORES = Abilities(
+    frozenset([dtypes.INT8, *dtypes.HALVES]),
+    frozenset(["emulated"]),
+    accumulates=True,
+    block_factors=frozenset(dtypes.HALVES),
+)
+
+
+class AddingCalculator(CpuCalculator):
+    @np.errstate(all="ignore")
+    def multiply(self, out, a, b, add, precision):
+        if a.dtype == np.int8:  # what cuBLAS asks of an int8 product
+            assert a.strides[-1] == b.strides[-2] == 1
+            assert not any(
+                n % 4 for n in (*a.shape[-2:], *b.shape[-2:], a.strides[-2], b.strides[-1])
+            )
+        out[...] = wide(a) @ wide(b) + (add * wide(out) if add else 0)
+
+    def multiply_blocks(self, out, blocks, b, segments, columns, add):
+        assert all(x.flags.c_contiguous for x in (out, blocks, b))
+        assert out.shape[1] == b.shape[1] and not b.shape[1] % 8
+        edge = blocks.shape[-1]
+        b = np.pad(wide(b), [(0, -len(b) % edge), (0, 0)])
+        for row, start, length in segments:
+            target, cut = out[row * edge : (row + 1) * edge], slice(start, start + length)
+            rows = b.reshape(-1, edge, b.shape[1])[columns[cut]]
+            sums = np.einsum("sij,sjn->in", wide(blocks[cut]), rows, optimize=True)
+            target[...] = sums[: len(target)] + (wide(target) if add else 0)
+
+    @np.errstate(all="ignore")
+    def split(self, high, low, lines, x):
+        assert not lines.any()
+        exponents = (x.view("u4") >> 23 & 255).max(-1, keepdims=True).astype(int)
+        scaled = np.ldexp(wide(x), 141 - exponents)
+        high[...] = scaled
+        low[...] = (scaled - wide(high)) * 2**11
+        faint = ((x != 0) & (abs(scaled) < 2**-12)).sum(-1, keepdims=True)
+        lines[...] = faint << 32 | exponents
+
+    def is_sound(self, mark, product, left, right):
+        assert not mark.any()
+        return (np.isfinite(product) & (abs(product) >= (left >> 32) + (right >> 32))).all()
+
+    @np.errstate(all="ignore")
+    def rescale(self, out, product, left, right, add):
+        powers = ((left + right) & 511).astype(int) - 2 * 141
+        out[...] = np.ldexp(wide(product), powers) + (out if add else 0)
+
+    def pack_slab(self, out, x):
+        out[:, :, : x.shape[2]], out[:, :, x.shape[2] :] = x, 0
+
+    def pack_weights(self, out, w):
+        groups, blocks, chunks, filters, terms = out.shape
+        w = np.pad(w.reshape(*w.shape[:3], -1), [(0, 0), (0, 0), (0, -w.shape[2] % 8), (0, 0)])
+        rows = np.zeros((groups, blocks * filters, chunks * terms), w.dtype)
+        rows[:, : w.shape[1], : w[0, 0].size] = w.swapaxes(2, 3).reshape(*w.shape[:2], -1)
+        out[...] = rows.reshape(groups, blocks, filters, chunks, terms).swapaxes(2, 3)
+
+    def convolve(self, out, x, w, taps, windows, chunks, bias, add):
+        assert x.strides[2] == 2 and not any(n % 16 for n in (2 * x.shape[2], *x.strides[3:]))
+        assert out.dtype == np.float32 or (out.dtype == x.dtype and not add)
+        spread = np.empty((*x.shape[:3], *taps, *out.shape[3:]), x.dtype)
+        self.expand(spread, x, windows, None)
+        by_tap = wide(spread).reshape(*x.shape[:3], math.prod(taps), -1).swapaxes(2, 3)
+        cut = slice(64 * chunks.start, 64 * chunks.stop)
+        right = by_tap.reshape(*x.shape[:2], -1, by_tap.shape[-1])[:, :, cut]
+        left = wide(w).swapaxes(2, 3).reshape(len(w), 1, -1, 64 * w.shape[2])[..., cut]
+        sums = (left[:, :, : out.shape[2], : right.shape[2]] @ right).reshape(out.shape)
+        out[...] = sums + (0 if bias is None else wide(bias)) + (wide(out) if add else 0)
