@@ -10,7 +10,7 @@ from distgemm.batch import job_file, order, receipts
 from distgemm.batch.job_file import Entry, Problems
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput
-from distgemm.formats.table import is_url
+from distgemm.formats.table import is_url, resolve
 from distgemm.ops.table import OPERATIONS
 from distgemm.request import Request, make_request
 from distgemm.storage.origins import Origin
@@ -47,15 +47,17 @@ class Agenda:
                 f"{sparse} must be sparse, but {writers[sparse].title} writes a dense array; "
                 "use gemm"
             )
+        if not force and self.finished.issuperset(writers.values()) and receipts.is_current(entry):
+            # It passed these checks when it ran, and they would convert its sparse matrix again.
+            self.results[entry] = resolve("out", entry.out).spec
+            self.finished.add(entry)
+            return
         try:
             request = self.request(entry, {k: self.results[w] for k, w in writers.items()})
         except InvalidInput as error:
             raise InvalidInput(f"{error}{self._suggestion(entry, str(error))}") from None
         self.results[entry] = Spec(request.op.output.shape, request.op.output.dtype)
-        if not force and self.finished.issuperset(writers.values()) and receipts.is_current(entry):
-            self.finished.add(entry)
-        else:
-            request.output()
+        request.output()
 
     def _suggestion(self, entry: Entry, message: str) -> str:
         for path in entry.paths.values():

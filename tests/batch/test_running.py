@@ -14,6 +14,7 @@ import zarr
 
 import distgemm as dg
 from distgemm.batch import receipts
+from distgemm.batch.agenda import Agenda
 from distgemm.events import TaskDone
 from distgemm.request import make_request
 from tests.conv.reference import loops
@@ -171,3 +172,19 @@ def test_small_jobs_at_the_same_time_go_to_different_workers(engine):
         threading.Thread(target=engine._see_through, args=[job]).start()
     assert all(np.all(job.result() == 4) for job in jobs)
     assert len(set(workers)) == 2
+
+
+@pytest.mark.parametrize("out", ["c.npy", "c.zarr"])
+def test_a_skipped_job_converts_no_matrix(run, write, arrays, tmp_path, monkeypatch, out):
+    a, b = arrays["a"], arrays["b"]
+    scipy.io.mmwrite(tmp_path / "s.mtx", scipy.sparse.coo_array(np.triu(a)))
+    text = f"""
+        - {{op: spmm, inputs: [s.mtx, b.npy], out: {out}, out_dtype: float32}}
+        - {{op: gemm, inputs: [{out}, b.npy], out: d.npy, alpha: 2}}
+    """
+    assert run(write(text)) == "done done"
+    monkeypatch.delattr("distgemm.sparse.matrix_market.read")
+    path = write(text.replace("alpha: 2", "alpha: 3"))
+    assert list(Agenda(path).results.values()) == [dg.Spec((12, 12), "f4")] * 2
+    assert run(path) == "skipped done"
+    assert_close(np.load(tmp_path / "d.npy"), 3 * np.triu(a) @ b @ b)
