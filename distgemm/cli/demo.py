@@ -20,8 +20,8 @@ def demo(**flags: Any) -> None:
     from distgemm.dtypes import FLOAT32
     from distgemm.engine import Engine
 
-    settings = [flags[name] for name in options.ENGINE_FLAGS]
-    with Engine(*settings) as engine, tempfile.TemporaryDirectory(prefix="distgemm-") as directory:
+    settings = options.pop_engine_arguments(flags)
+    with Engine(**settings) as engine, tempfile.TemporaryDirectory(prefix="distgemm-") as directory:
         shape = (8, *[4096 if engine.backend == "cuda" else 1536] * 2)
         a, b = random_array(shape, FLOAT32, seed=1), random_array(shape[1:], FLOAT32, seed=2)
         paths = [os.path.join(directory, f"{name}.npy") for name in "abc"]

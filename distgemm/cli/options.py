@@ -71,7 +71,12 @@ engine = together(
         ),
     ]
 )
-ENGINE_FLAGS = ("scheduler", "backend", "workers", "memory_limit", "host_memory_limit")
+
+
+def pop_engine_arguments(flags: dict[str, Any]) -> dict[str, Any]:
+    """Takes the flags of `engine` out, as the arguments of an `Engine`."""
+    names = ("backend", "workers", "memory_limit", "host_memory_limit", "protocol")
+    return {"cluster": flags.pop("scheduler"), **{name: flags.pop(name) for name in names}}
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:

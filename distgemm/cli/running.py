@@ -60,8 +60,7 @@ def run(
     from distgemm.monitor.progress import is_terminal
     from distgemm.request import make_request
 
-    settings = [flags.pop(name) for name in options.ENGINE_FLAGS]
-    protocol = flags.pop("protocol")
+    settings = options.pop_engine_arguments(flags)
     keywords = {name: value for name, value in flags.items() if value is not None}
     # Bad input is refused here, before the seconds that a cluster takes to start.
     request = make_request(op, operands, keywords)
@@ -71,7 +70,7 @@ def run(
     for path in report:
         check_report_path(path, [*operands, *files], html=True)
 
-    with Engine(*settings, protocol=protocol) as engine:
+    with Engine(**settings) as engine:
         if dry_run:
             plan = engine.plan(op, *operands, **keywords)
             with pages_written(report, lambda: notebook.document(plan._repr_html_())):

@@ -11,8 +11,10 @@ import sys
 import numpy as np
 import pytest
 import scipy.io
+from click.testing import CliRunner
 
 import distgemm as dg
+from distgemm.cli.main import program
 from tests.conv.reference import loops
 from tests.support import (
     BACKEND,
@@ -235,6 +237,24 @@ def test_version_and_help_import_nothing_heavy():
 
 def test_demo(cluster):
     assert "Checked against float64" in run(f"demo {cluster}").stdout
+
+
+@pytest.mark.parametrize("line", ["demo", "matmul a.npy b.npy -o c.npy"])
+def test_every_flag_reaches_the_engine(monkeypatch, line):
+    def refuse(**arguments):
+        raise dg.BackendUnavailable(arguments)
+
+    monkeypatch.setattr("distgemm.engine.Engine", refuse)
+    line += " --scheduler s.json --backend cpu --workers 3 --memory-limit 1GiB"
+    line += " --host-memory-limit 2MiB --protocol ucx"
+    assert CliRunner().invoke(program, line).exception.args[0] == {
+        "cluster": "s.json",
+        "backend": "cpu",
+        "workers": 3,
+        "memory_limit": "1GiB",
+        "host_memory_limit": "2MiB",
+        "protocol": "ucx",
+    }
 
 
 def test_bench():
