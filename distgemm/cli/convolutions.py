@@ -30,6 +30,9 @@ transposed_attributes = options.together(
         _per_axis("--output-shape", "The result's spatial shape, which then sets the pads."),
     ]
 )
+conv_zero_points = options.together(
+    [options.zero_point("x", each=None), options.zero_point("w", each="filter")]
+)
 
 
 @click.command()
@@ -65,8 +68,7 @@ def conv_transpose(x: str, w: str, bias: str | None, **flags: Any) -> None:
 @click.argument("x")
 @click.argument("w")
 @click.argument("zero_points", nargs=-1, metavar="[X_ZERO_POINT [W_ZERO_POINT]]")
-@options.zero_point("x", each=None)
-@options.zero_point("w", each="filter")
+@conv_zero_points
 @attributes
 @job_options
 def conv_integer(x: str, w: str, zero_points: Sequence[str], **flags: Any) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from distgemm.cli.convolutions import attributes, transposed_attributes
-from distgemm.cli.products import scaling
+from distgemm.cli.convolutions import attributes, conv_zero_points, transposed_attributes
+from distgemm.cli.products import factor_zero_points, scaling
 from distgemm.errors import InvalidInput
 from distgemm.units import parse_bytes, parse_rate, printable
 
@@ -42,8 +42,10 @@ _MOST_WORKERS = 1 << 20
 @click.option("--out-dtype", metavar="TYPE", help="The result's type.")
 @click.option("--precision", metavar="NAME", help="full (the default), tf32 or 3m.")
 @scaling
+@factor_zero_points
 @attributes
 @transposed_attributes
+@conv_zero_points
 @click.option("--block-size", type=click.IntRange(min=1), metavar="N", help="Of spmm's A.")
 @click.option(
     "--density",

@@ -18,6 +18,9 @@ scaling = options.together(
         click.option("--trans-b", type=_FLAG, help="The same for B."),
     ]
 )
+factor_zero_points = options.together(
+    [options.zero_point("a", each="row of A"), options.zero_point("b", each="column of B")]
+)
 
 
 @click.command()
@@ -44,8 +47,7 @@ def gemm(a: str, b: str, c: str | None, **flags: Any) -> None:
 @click.argument("a")
 @click.argument("b")
 @click.argument("zero_points", nargs=-1, metavar="[A_ZERO_POINT [B_ZERO_POINT]]")
-@options.zero_point("a", each="row of A")
-@options.zero_point("b", each="column of B")
+@factor_zero_points
 @job_options
 def matmul_integer(a: str, b: str, zero_points: Sequence[str], **flags: Any) -> None:
     """The int32 product of 8-bit files, less their zero points."""

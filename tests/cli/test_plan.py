@@ -60,6 +60,18 @@ def test_every_workload(tmp_path):
     assert figures("gemm 500000x1024 500000x16 --trans-a T --workers 8")["sum_parts"] == 8
 
 
+@pytest.mark.parametrize(
+    ("line", "flags", "added_bytes"),
+    [
+        ("matmul-integer 8x64 64x3", "--a-zero-point 5 --b-zero-point 1,2,3", 4),
+        ("conv-integer 1x4x9x9 2x4x3x3", "--x-zero-point 5 --w-zero-point 1,2", 3),
+    ],
+)
+def test_zero_points_as_flags(line, flags, added_bytes):
+    found = figures(f"{line} {flags}")
+    assert found["traffic_bytes"] == figures(line)["traffic_bytes"] + added_bytes
+
+
 def test_a_measured_profile_can_be_saved_and_used_again(engine, tmp_path):
     measured = run(f"{SQUARE} --scheduler {engine.client.scheduler.address} --workers 9 --json")
     (tmp_path / "mine.json").write_text(measured)
