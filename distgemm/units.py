@@ -27,7 +27,8 @@ def parse_bytes(name: str, value: object) -> int:
         power = " kmgt".index(prefix.lower()) if prefix else 0
         size = float(number) * (1024 if binary else 1000) ** power
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        size = float(value)
+        with contextlib.suppress(OverflowError):
+            size = float(value)
     if not 1 <= size < math.inf:
         raise InvalidInput(
             f"{name} is {shown(value)}; give a positive number of bytes or a size such as '4GiB'"

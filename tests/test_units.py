@@ -1,5 +1,6 @@
 import pytest
 
+from distgemm import InvalidInput
 from distgemm.units import parse_bytes, printable
 
 
@@ -16,6 +17,11 @@ from distgemm.units import parse_bytes, printable
 )
 def test_sizes(value, size):
     assert parse_bytes("limit", value) == size
+
+
+def test_a_size_beyond_any_float_is_refused():
+    with pytest.raises(InvalidInput, match="limit is a number of 1329 bits"):
+        parse_bytes("limit", 10**400)
 
 
 def test_control_characters_are_spelt_out():

@@ -17,7 +17,7 @@ _FILE = "scheduler.json"
 _file = click.argument("file", default=_FILE)
 _wait_seconds = click.option(
     "--wait-seconds",
-    type=click.FloatRange(0, 1e6, min_open=True),
+    type=options.FloatRange(0, 1e6, min_open=True),
     default=120,
     show_default=True,
     metavar="S",

@@ -41,7 +41,7 @@ def _count(*names: str, help: str) -> options.Decorator:
 @click.option("--correctness", is_flag=True, help="Check the result, outside the timed steps.")
 @click.option(
     "--eps",
-    type=click.FloatRange(0, math.inf, max_open=True),
+    type=options.FloatRange(0, math.inf, max_open=True),
     help="The relative error that each term of a sum may add. By default 1e-6, or 1e-3 for half.",
 )
 @_flag("random_data", is_flag=True, help="Uniform operands instead of constants.")
@@ -49,7 +49,7 @@ def _count(*names: str, help: str) -> options.Decorator:
 @options.backend
 @click.option(
     "--slow-percent",
-    type=click.FloatRange(min=0),
+    type=options.FloatRange(min=0),
     default=10,
     show_default=True,
     help="Flag a GPU that takes this much longer than the median of its kind.",

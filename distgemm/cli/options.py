@@ -1,5 +1,6 @@
 """Flags that several commands share, and the types of their values."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,15 @@ def together(options: Sequence[Decorator]) -> Decorator:
         return function
 
     return apply
+
+
+class FloatRange(click.FloatRange):
+    """Click's own takes NaN, which is beyond neither bound."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
 
 
 def integers(text: str) -> int | list[int]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from distgemm.cli import options
 from distgemm.cli.convolutions import attributes, conv_zero_points, transposed_attributes
 from distgemm.cli.products import factor_zero_points, scaling
 from distgemm.errors import InvalidInput
@@ -49,7 +50,7 @@ _MOST_WORKERS = 1 << 20
 @click.option("--block-size", type=click.IntRange(min=1), metavar="N", help="Of spmm's A.")
 @click.option(
     "--density",
-    type=click.FloatRange(0, 1),
+    type=options.FloatRange(0, 1),
     metavar="SHARE",
     help="The share of its blocks that A has, if it is given as a shape.",
 )
@@ -126,6 +127,6 @@ def _operand(text: str, dtype: str) -> Any:
 def _sparse(spec: Any, block_size: int | None, density: float | None) -> Any:
     from distgemm.sparse.operands import evenly_filled
 
-    if block_size is None or density is None or density != density:
+    if block_size is None or density is None:
         raise InvalidInput("a is a shape, so it needs --block-size and --density; or give its file")
     return evenly_filled(spec, block_size, density)

@@ -109,6 +109,7 @@ def test_superbenchs_own_shapes(test_data):
         (config(m=0), "m is 0"),
         (config(k=2**31), "k is 2147483648"),
         (config(datatype="double"), "needs float or half"),
+        (config(datatype=[]), "needs float or half"),
         (config(transb=None), "transb is missing"),
         (config(m=2**30, n=2**30), "use a smaller shape"),
         ("[]", "empty list"),

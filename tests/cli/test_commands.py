@@ -257,6 +257,19 @@ def test_every_flag_reaches_the_engine(monkeypatch, line):
     }
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cluster wait --wait-seconds",
+        "bench cublas-function --eps",
+        "bench cublas-function --slow-percent",
+        "plan spmm 4x4 4x4 --block-size 2 --density",
+    ],
+)
+def test_nan_is_within_no_range(line):
+    assert "nan is not a number" in run(f"{line} nan", status=2).stderr
+
+
 def test_bench():
     done = run(f"bench --quick --repeats 1 --backend {BACKEND} -o bench.json")
     with open("bench.json") as file:

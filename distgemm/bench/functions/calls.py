@@ -87,7 +87,7 @@ def _parse(value: Any) -> Call:
         raise InvalidInput(f"there is no function {shown(given)}; {nearest(given, FUNCTIONS)}")
     function = FUNCTIONS[name]
     if (dtype := function.dtype) is None:
-        datatype = found.get("datatype") and fields.word("datatype", found["datatype"])
+        datatype = fields.word("datatype", found["datatype"]) if found.get("datatype") else None
         if datatype not in _DATATYPES:
             raise InvalidInput(f"datatype is {shown(datatype)}, and {name} needs float or half")
         dtype = _DATATYPES[datatype]
