@@ -210,6 +210,14 @@ def test_the_peer_compiles_and_says_what_it_lacks():
         peer.microseconds(call_of("cublasSgemm"), measuring.Settings(*[1] * 7), "/absent.so")
 
 
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_peer_is_compiled_once(monkeypatch):
+    for _ in range(2):
+        with pytest.raises(dg.JobFailed, match="cublasCgemm_v2 cannot be loaded"):
+            peer.microseconds(call_of("cublasCgemm"), measuring.Settings(*[1] * 7), "/absent.so")
+        monkeypatch.setattr(native, "built", None)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", calls.FUNCTIONS)
 def test_the_peer_runs(name):

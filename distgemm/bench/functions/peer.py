@@ -1,5 +1,8 @@
 """The same call, timed by a C program of its own."""
 
+import atexit
+import contextlib
+import functools
 import statistics
 import subprocess
 
@@ -18,9 +21,17 @@ def microseconds(call: Call, settings: Settings, library: str) -> float:
     method = (call.dtype == dtypes.FLOAT16, call.tensor_cores)
     numbers = (*shape, *method, settings.warm_up, settings.steps, settings.calls_in_step)
     try:
-        with native.built("peer.c", "-ldl") as program:
-            command = [program, library, native.symbol_of(call), *(str(int(x)) for x in numbers)]
-            done = subprocess.run(command, capture_output=True, text=True, check=True)
+        command = [_program(), library, native.symbol_of(call), *(str(int(x)) for x in numbers)]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise JobFailed(f"the C program has failed: {getattr(error, 'stderr', error)}") from None
     return statistics.median(map(float, done.stdout.split()))
+
+
+@functools.cache
+def _program() -> str:
+    """It lasts as long as this process."""
+    kept = contextlib.ExitStack()
+    path = kept.enter_context(native.built("peer.c", "-ldl"))
+    atexit.register(kept.close)
+    return path
