@@ -61,6 +61,16 @@ backend = click.option(
 workers = click.option(
     "--workers", type=click.IntRange(min=1), metavar="N", help="How many workers to start or use."
 )
+memory_limit = click.option(
+    "--memory-limit", metavar="SIZE", help="Working memory of one worker, as 4GiB."
+)
+planning = together(
+    [
+        click.option("--out-dtype", metavar="TYPE", help="The result's type, as float32."),
+        click.option("--precision", metavar="NAME", help="full (the default), tf32 or 3m."),
+        click.option("--tasks", type=int, metavar="N", help="Cut into at least this many tasks."),
+    ]
+)
 engine = together(
     [
         click.option(
@@ -70,9 +80,7 @@ engine = together(
         ),
         backend,
         workers,
-        click.option(
-            "--memory-limit", metavar="SIZE", help="Working memory of one worker, as 4GiB."
-        ),
+        memory_limit,
         click.option("--host-memory-limit", metavar="SIZE", help="Staging memory of one worker."),
         click.option(
             "--protocol",

@@ -33,15 +33,13 @@ _MOST_WORKERS = 1 << 20
     help="h100 (the default), h200, a100, cpu, a JSON file, or measured for workers that you have.",
 )
 @click.option("--scheduler", metavar="ADDRESS|FILE", help="Measure this cluster's workers.")
-@click.option("--memory-limit", metavar="SIZE", help="Working memory of one worker, as 4GiB.")
+@options.memory_limit
 @click.option(
     "--network-rate", "--network", metavar="RATE", help="Of one worker, as 25GB/s or 200Gbit/s."
 )
 @click.option("--filesystem-rate", "--filesystem", metavar="RATE", help="Of all workers together.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--tasks", type=int, metavar="N", help="Cut into at least this many tasks.")
-@click.option("--out-dtype", metavar="TYPE", help="The result's type.")
-@click.option("--precision", metavar="NAME", help="full (the default), tf32 or 3m.")
+@options.planning
 @scaling
 @factor_zero_points
 @attributes
@@ -88,10 +86,7 @@ def plan(
         given[0] = _sparse(given[0], flags["block_size"], density)
     elif density is not None:
         raise InvalidInput("--density is for spmm with a shape as A; leave it out")
-    keywords = {
-        key: value for key, value in flags.items() if value is not None and value is not False
-    }
-    request = make_request(op, given, keywords)
+    request = make_request(op, given, options.given(flags))
 
     if scheduler is not None or hardware.lower() == "measured":
         from distgemm.engine import Engine

@@ -14,9 +14,7 @@ job_options = options.together(
         click.option(
             "--zarr-format", type=int, metavar="2|3", help="Of a Zarr array that is made."
         ),
-        click.option("--out-dtype", metavar="TYPE", help="The result's type, as float32."),
-        click.option("--precision", metavar="NAME", help="full (the default), tf32 or 3m."),
-        click.option("--tasks", type=int, metavar="N", help="Cut into at least this many tasks."),
+        options.planning,
         click.option(
             "--verify", is_flag=True, default=None, help="Check every tile by a random projection."
         ),

@@ -85,7 +85,7 @@ def local_directory(array: Any) -> str | None:
     return None if root is None else os.path.realpath(os.path.join(root, array.path))
 
 
-def place_of(array: Any) -> Span:
+def span_of(array: Any) -> Span:
     """Equal for two handles of one array. One in a store of unknown kind may be any other."""
     store, inner = array.store, array.path
     kind, protocols = type(store).__name__, _protocols(store)
@@ -157,7 +157,7 @@ class ZarrOperand(Operand):
             raise InvalidInput(f"{self._source} has uneven chunks; use regular ones") from None
         self._array, self._path, self._tiling = array, local_directory(array), None
         self._chunk: Shape = tuple(max(1, edge) for edge in chunk)
-        self.location, self.spans = Location(Road.FILE, self._chunk), [place_of(array)]
+        self.location, self.spans = Location(Road.FILE, self._chunk), [span_of(array)]
         self._origin = None
         if self._path is not None:
             self.directory = os.path.dirname(self._path)

@@ -15,7 +15,7 @@ from distgemm import dtypes
 from distgemm.chunks import Chunks, grown
 from distgemm.dtypes import Spec
 from distgemm.errors import InvalidInput, JobFailed
-from distgemm.formats.zarr_arrays import METADATA, ZarrOperand, library, opened, place_of
+from distgemm.formats.zarr_arrays import METADATA, ZarrOperand, library, opened, span_of
 from distgemm.geometry import Shape, ceil_div
 from distgemm.locations import Location, Road
 from distgemm.storage import replacing
@@ -99,7 +99,7 @@ class ZarrUrl(Output):
         self._groups = _groups_above(url.rstrip("/"))
         before = None if earlier is None else earlier.metadata.zarr_format
         self._format = _format_of(url, zarr_format, self._groups, before)
-        self._is_input = self._replaces and any(x.meets([place_of(earlier)]) for x in inputs)
+        self._is_input = self._replaces and any(x.meets([span_of(earlier)]) for x in inputs)
 
     @contextlib.contextmanager
     def target(self, tiling: Chunks) -> Iterator[Operand]:

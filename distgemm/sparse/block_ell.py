@@ -87,11 +87,7 @@ class BlockEll:
                 f"dtype {wanted} would drop the imaginary parts; choose a complex type"
             )
         check_fits("the copy", Spec((self.blocks, *stored.pool.shape[1:]), wanted), "free some")
-        pattern = stored.pattern
-        pattern = Pattern.of(pattern.starts, pattern.columns, None, pattern.width)
-        spots = None if stored.spots is None else np.array(stored.spots)
-        pool = np.array(stored.blocks(), wanted)
-        return self._of(Stored(stored.shape, pool, pattern, stored.slots, spots))
+        return self._of(stored.over(np.array(stored.blocks(), wanted)))
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -13,7 +13,7 @@ import scipy.sparse
 from distgemm.dtypes import HostArray, Spec
 from distgemm.errors import InvalidInput
 from distgemm.geometry import ceil_div
-from distgemm.ops.pattern import Pattern, SparseSpec
+from distgemm.ops.pattern import SparseSpec
 from distgemm.regions import Region, copy_region, resolved
 from distgemm.sparse import conversions, files
 from distgemm.sparse.block_ell import BlockEll
@@ -75,16 +75,8 @@ def taken_apart(
     is_path = isinstance(value, str | os.PathLike)
     path = os.path.abspath(value) if is_path else None
     recall = (lambda: path) if is_path else weakref.ref(value)
-    stored, pattern = matrix._stored, matrix._stored.pattern
-    packed = Pattern.of(pattern.starts, pattern.columns, None, pattern.width)
-    spots = None if stored.spots is None else np.array(stored.spots)
-    hollow = Stored(
-        stored.shape,
-        np.empty((0, *stored.pool.shape[1:]), stored.dtype),
-        packed,
-        stored.slots,
-        spots,
-    )
+    stored = matrix._stored
+    hollow = stored.over(np.empty((0, *stored.pool.shape[1:]), stored.dtype))
 
     def rebuilt(blocks: HostArray) -> BlockEll:
         return BlockEll._of(replace(hollow, pool=blocks))

@@ -85,6 +85,12 @@ class Stored:
         copy[beyond] = 0
         return copy
 
+    def over(self, pool: HostArray) -> "Stored":
+        """Its pattern, copied out of any file, over a pool that has the order of `blocks`."""
+        pattern = Pattern.of(self.pattern.starts, self.pattern.columns, None, self.pattern.width)
+        spots = None if self.spots is None else np.array(self.spots)
+        return Stored(self.shape, pool, pattern, self.slots, spots)
+
     def packed_spots(self) -> HostArray:
         """Where the blocks would be among all slots with the padding last."""
         rows = self.pattern.rows()
