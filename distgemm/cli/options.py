@@ -1,5 +1,6 @@
 """Flags that several commands share, and the types of their values."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,15 @@ def together(options: Sequence[Decorator]) -> Decorator:
         return function
 
     return apply
+
+
+class FloatRange(click.FloatRange):
+    """Click's own takes NaN, which is beyond neither bound."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
 
 
 def integers(text: str) -> int | list[int]:
@@ -51,6 +61,16 @@ backend = click.option(
 workers = click.option(
     "--workers", type=click.IntRange(min=1), metavar="N", help="How many workers to start or use."
 )
+memory_limit = click.option(
+    "--memory-limit", metavar="SIZE", help="Working memory of one worker, as 4GiB."
+)
+planning = together(
+    [
+        click.option("--out-dtype", metavar="TYPE", help="The result's type, as float32."),
+        click.option("--precision", metavar="NAME", help="full (the default), tf32 or 3m."),
+        click.option("--tasks", type=int, metavar="N", help="Cut into at least this many tasks."),
+    ]
+)
 engine = together(
     [
         click.option(
@@ -60,9 +80,7 @@ engine = together(
         ),
         backend,
         workers,
-        click.option(
-            "--memory-limit", metavar="SIZE", help="Working memory of one worker, as 4GiB."
-        ),
+        memory_limit,
         click.option("--host-memory-limit", metavar="SIZE", help="Staging memory of one worker."),
         click.option(
             "--protocol",
@@ -71,7 +89,12 @@ engine = together(
         ),
     ]
 )
-ENGINE_FLAGS = ("scheduler", "backend", "workers", "memory_limit", "host_memory_limit")
+
+
+def pop_engine_arguments(flags: dict[str, Any]) -> dict[str, Any]:
+    """Takes the flags of `engine` out, as the arguments of an `Engine`."""
+    names = ("backend", "workers", "memory_limit", "host_memory_limit", "protocol")
+    return {"cluster": flags.pop("scheduler"), **{name: flags.pop(name) for name in names}}
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from typing import Any
 
 import click
 
-from distgemm.cli.convolutions import attributes, transposed_attributes
-from distgemm.cli.products import scaling
+from distgemm.cli import options
+from distgemm.cli.convolutions import attributes, conv_zero_points, transposed_attributes
+from distgemm.cli.products import factor_zero_points, scaling
 from distgemm.errors import InvalidInput
 from distgemm.units import parse_bytes, parse_rate, printable
 
@@ -32,22 +33,22 @@ _MOST_WORKERS = 1 << 20
     help="h100 (the default), h200, a100, cpu, a JSON file, or measured for workers that you have.",
 )
 @click.option("--scheduler", metavar="ADDRESS|FILE", help="Measure this cluster's workers.")
-@click.option("--memory-limit", metavar="SIZE", help="Working memory of one worker, as 4GiB.")
+@options.memory_limit
 @click.option(
     "--network-rate", "--network", metavar="RATE", help="Of one worker, as 25GB/s or 200Gbit/s."
 )
 @click.option("--filesystem-rate", "--filesystem", metavar="RATE", help="Of all workers together.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--tasks", type=int, metavar="N", help="Cut into at least this many tasks.")
-@click.option("--out-dtype", metavar="TYPE", help="The result's type.")
-@click.option("--precision", metavar="NAME", help="full (the default), tf32 or 3m.")
+@options.planning
 @scaling
+@factor_zero_points
 @attributes
 @transposed_attributes
+@conv_zero_points
 @click.option("--block-size", type=click.IntRange(min=1), metavar="N", help="Of spmm's A.")
 @click.option(
     "--density",
-    type=click.FloatRange(0, 1),
+    type=options.FloatRange(0, 1),
     metavar="SHARE",
     help="The share of its blocks that A has, if it is given as a shape.",
 )
@@ -85,10 +86,7 @@ def plan(
         given[0] = _sparse(given[0], flags["block_size"], density)
     elif density is not None:
         raise InvalidInput("--density is for spmm with a shape as A; leave it out")
-    keywords = {
-        key: value for key, value in flags.items() if value is not None and value is not False
-    }
-    request = make_request(op, given, keywords)
+    request = make_request(op, given, options.given(flags))
 
     if scheduler is not None or hardware.lower() == "measured":
         from distgemm.engine import Engine
@@ -124,6 +122,6 @@ def _operand(text: str, dtype: str) -> Any:
 def _sparse(spec: Any, block_size: int | None, density: float | None) -> Any:
     from distgemm.sparse.operands import evenly_filled
 
-    if block_size is None or density is None or density != density:
+    if block_size is None or density is None:
         raise InvalidInput("a is a shape, so it needs --block-size and --density; or give its file")
     return evenly_filled(spec, block_size, density)

@@ -109,6 +109,7 @@ def test_superbenchs_own_shapes(test_data):
         (config(m=0), "m is 0"),
         (config(k=2**31), "k is 2147483648"),
         (config(datatype="double"), "needs float or half"),
+        (config(datatype=[]), "needs float or half"),
         (config(transb=None), "transb is missing"),
         (config(m=2**30, n=2**30), "use a smaller shape"),
         ("[]", "empty list"),
@@ -207,6 +208,14 @@ def test_a_device_is_compared_with_its_own_kind_and_one_hiccup_does_not_count():
 def test_the_peer_compiles_and_says_what_it_lacks():
     with pytest.raises(dg.JobFailed, match="cublasSgemm_v2 cannot be loaded"):
         peer.microseconds(call_of("cublasSgemm"), measuring.Settings(*[1] * 7), "/absent.so")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_peer_is_compiled_once(monkeypatch):
+    for _ in range(2):
+        with pytest.raises(dg.JobFailed, match="cublasCgemm_v2 cannot be loaded"):
+            peer.microseconds(call_of("cublasCgemm"), measuring.Settings(*[1] * 7), "/absent.so")
+        monkeypatch.setattr(native, "built", None)
 
 
 @pytest.mark.gpu
