@@ -143,6 +143,15 @@ def coalesce(shape: Shape, *strides: Shape) -> tuple[tuple[int, Shape], ...]:
     return tuple(merged)
 
 
+def batches(
+    batch: Shape, arrays: Sequence[tuple[Shape, Shape]]
+) -> tuple[list[tuple[int, Shape]], tuple[int, Shape]]:
+    """The batch axes of matrices of these shapes and strides: the others, and the longest."""
+    between = (broadcast_strides(shape[:-2], strides[:-2]) for shape, strides in arrays)
+    *loops, longest = sorted(coalesce(batch, *between)) or [(1, (0,) * len(arrays))]
+    return loops, longest
+
+
 def offsets(axes: Sequence[tuple[int, Shape]], starts: Shape) -> list[Shape]:
     """The position in each array of every index of `coalesce`d axes, in order."""
     found = [starts]

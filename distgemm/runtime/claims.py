@@ -64,7 +64,8 @@ class Holding:
         self.trace = Trace(store, lineage, weakref.ref(self))
         self.take(store, futures)
         holders = store.holders.reshape(store.chunks.counts)
-        varying = [axis for axis in range(holders.ndim) if np.diff(holders, axis=axis).any()]
+        axes = range(holders.ndim if len(self.bytes_by_worker) > 1 else 0)
+        varying = [axis for axis in axes if np.diff(holders, axis=axis).any()]
         # It stays as it is when pieces move, so that no loss changes a plan.
         self.location = Location(
             Road.RESIDENT,

@@ -15,6 +15,8 @@ from distgemm.runtime.errands import run_task
 
 _FETCH_SECONDS = 0.3
 _REPORT_SECONDS = 5.0
+# Dask's work on a task that has a head start would take the GIL just when its first steps need it.
+_LEAD_SECONDS = 0.008
 _MOST_BEHIND = 32  # Dask's tasks, beyond which no further one gets a head start
 
 # What became of an attempt, by its number. None cancels the job.
@@ -98,6 +100,8 @@ class Dispatch:
     async def _await(self, attempt: Attempt) -> None:
         task, future = attempt.task, None
         try:
+            if attempt.payload is None and not attempt.more:
+                await asyncio.sleep(_LEAD_SECONDS)
             future = self._crew.client.submit(
                 run_task,
                 *(self._crew.engine, attempt.token, attempt.number),

@@ -5,7 +5,7 @@ import itertools
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from distgemm.chunks import Chunks
@@ -35,6 +35,7 @@ from distgemm.storage.pieces import PiecesStore
 from distgemm.storage.shelf import piece_name
 
 _POLL_SECONDS = 0.1
+_described = lru_cache(maxsize=64)(describe)
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,7 @@ class Execution:
 
         def lineage(check: Callable[[], None]) -> Lineage:
             redo = partial(Execution.compute, plan=plan)
-            return Lineage.of(describe(plan.op), redo, inputs, check)
+            return Lineage.of(_described(plan.op), redo, inputs, check)
 
         return self._between(offers, output, plan.tiling, plan.op.output.dtype, run, lineage)
 

@@ -86,7 +86,8 @@ def _copy(
 ) -> int:
     shape, dtype, backend = shape_of(box), order.dtype, stages.backend
     strides = layout(shape, dtype.itemsize)
-    room = sink.room(box, dtype, strides)
+    # A piece lies as a product's panel would, so that it can be read where it is.
+    room = sink.room(box, dtype, layout(shape, dtype.itemsize, padded=True))
     array: Array = stages.uploads.in_place(source, box) if room is None else None
     traffic_bytes = 0
     if array is None:

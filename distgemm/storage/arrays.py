@@ -13,6 +13,7 @@ from distgemm.dtypes import DType, HostArray
 from distgemm.errors import BackendUnavailable
 from distgemm.geometry import Box, Shape, index, is_transposed
 from distgemm.regions import Region, copy_region, resolved
+from distgemm.storage import streaming
 from distgemm.storage.base import Access
 
 
@@ -22,7 +23,10 @@ def is_cupy(value: Any) -> bool:
 
 def read_array(array: Array, region: Region, target: HostArray) -> None:
     if isinstance(array, np.ndarray):
-        copy_region(target, array, region)
+        if all(type(cut) is range for cut in region):
+            streaming.copy(target, array[index(resolved(region)[0])])
+        else:
+            copy_region(target, array, region)
         return
     box, picking = resolved(region)
     with array.device:
@@ -40,7 +44,7 @@ def read_array(array: Array, region: Region, target: HostArray) -> None:
 
 def write_array(array: Array, box: Box, source: HostArray) -> None:
     if isinstance(array, np.ndarray):
-        dtypes.copy_elements(array[index(box)], source)
+        streaming.copy(array[index(box)], source)
         return
     import cupy
 

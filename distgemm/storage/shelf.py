@@ -32,6 +32,7 @@ Key: TypeAlias = tuple[Any, ...]
 _STOP_SECONDS = 0.1
 _ASK_SCHEDULER_SECONDS = 1.0  # how often, while a holder is silent
 _MOST_TRIES = 5
+_AFTERWARDS_SECONDS = 0.003  # so that a task has the GIL until it has told of its end
 
 
 class Shelf:
@@ -64,7 +65,7 @@ class Shelf:
                     self._worker.data.get(key)
 
         if keys and self._loop.is_running():
-            self._loop.call_soon_threadsafe(touch)
+            self._loop.call_soon_threadsafe(self._loop.call_later, _AFTERWARDS_SECONDS, touch)
 
     def keep(self, key: Key, piece: Piece, stop: threading.Event) -> None:
         """The scheduler learns of it only when the client claims it."""
@@ -198,7 +199,7 @@ def as_array(value: Any) -> Array:
 
 def check_chunk(key: Key, shape: Shape, dtype: Any, declared: Shape, wanted: DType) -> None:
     """Nothing holds a Dask array to the shapes and the type that it declares."""
-    if str(dtype) != str(wanted) or declared != shape:
+    if (dtype is not wanted and str(dtype) != str(wanted)) or declared != shape:
         raise JobFailed(
             f"the chunk {key} is {shape} {dtype}, but its array declares {declared} "
             f"{wanted}; correct the chunks and dtype of that array"

@@ -21,7 +21,7 @@ from tests import emulated
 from tests.conv import reference as conv
 from tests.places import assert_each_close, pick
 from tests.sparse import reference as sparse
-from tests.support import random
+from tests.support import FLOATS, random, wide
 
 
 def compute(backend, calculator, problem, step):
@@ -89,6 +89,20 @@ def copy_regions(backend, rng):
     assert np.array_equal(arrays[0].get(), target)
 
 
+def ragged_product(rng, number):
+    dtype, (m, n, k) = (
+        pick(rng, FLOATS[:2]),
+        map(int, rng.integers([512, 512, 257], [600, 600, 500])),
+    )
+    a, b, options = random(rng, (2, m, k), dtype), random(rng, (k, n), dtype), {}
+    exact, size = wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b))
+    if number & 1:
+        a, options["trans_a"] = a.swapaxes(1, 2), True
+    if number & 2:
+        b, options["trans_b"] = b.T, True
+    return conv.Problem("gemm", [a, b], options, dtype, exact, size)
+
+
 def main():
     cupy.cuda.set_allocator(None)
     backend, rng = CudaBackend(), np.random.default_rng(0)
@@ -107,8 +121,14 @@ def main():
         conv.random_problem(rng, op) for op in ["conv", "conv_transpose", "conv_integer"] * 8
     ]
     problems += [conv.half_problem(rng) for _ in range(24)]
+    problems += [ragged_product(rng, number) for number in range(6)]
     for problem in problems:
-        got = compute(backend, calculator, problem, int(rng.choice([1, 3, 100, 400])))
+        got = compute(
+            backend,
+            calculator,
+            problem,
+            400 if problem.op == "gemm" else int(rng.choice([1, 3, 100, 400])),
+        )
         assert_each_close(got, problem.exact, problem.size)
     emulation.SMALLEST_EDGE = 1
     for kind, step in zip(("normal", "ill-scaled", "range"), (600, 300, 77), strict=True):

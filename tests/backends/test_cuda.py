@@ -13,6 +13,7 @@ from distributed.diagnostics.nvml import has_cuda_context
 
 import distgemm as dg
 from distgemm.backends.cuda.sources import needs_hopper
+from distgemm.geometry import swap_last
 from distgemm.ops.implicit import Implicit
 from distgemm.planning import slots
 from distgemm.planning.cuts import Grid
@@ -39,7 +40,8 @@ VARIANTS = {
         "BLOCK=128 FACTOR=BF16 OUT_TYPE=F32 TM=128 TN=64 TK=64 WM=4 WN=1 STAGES=4 RAGGED=1",
     ],
     "segments.cu": ["WORD=1 RUN=4", "WORD=16 RUN=1"],
-    "implicit.cu": ["FACTOR=F16 TM=128 RANK=2", "FACTOR=BF16 TM=64 RANK=3"],
+    "implicit.cu": ["FACTOR=F16 TM=128 RANK=2 CACHED=0", "FACTOR=BF16 TM=64 RANK=3 CACHED=1"],
+    "ragged.cu": ["FACTOR=BF16 TM=128 LEFT_BY_TERM=0 RIGHT_BY_TERM=1"],
     "packing.cu": [""],
     "emulation.cu": [""],
     "copy.cu": [""],
@@ -63,8 +65,9 @@ def test_kernels_compile(tmp_path, architecture):
     for source in sources:
         target = max(architecture, "sm_80") if source.name == "blocks.cu" else architecture
         target = "sm_90a" if needs_hopper(source.name) else target
+        code = f"-gencode=arch={target.replace('sm', 'compute')},code={target}"
         for variant in VARIANTS[source.name]:
-            flags = ["-std=c++17", f"-arch={target}", "-cubin", "-Werror=all-warnings"]
+            flags = ["-std=c++17", code, "-cubin", "-Werror=all-warnings"]
             flags += [f"-D{macro}" for macro in variant.split()]
             subprocess.run(["nvcc", *flags, "-o", tmp_path / "kernel.cubin", source], check=True)
 
@@ -270,6 +273,24 @@ def test_a_convolution_with_many_tiles_for_each_multiprocessor(
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("orders", ["CCC", "CFC", "FCF", "FFF", "FCC"])
+@pytest.mark.parametrize(("out_dtype", "step"), [("f2", 777), ("f4", 777), ("f2", 300)])
+def test_ragged_half_products(engine, rng, orders, out_dtype, step):
+    """Small integers sum exactly. Hopper has a kernel for these, and other GPUs use cuBLAS."""
+    shapes = ((3, 2309, 777), (3, 777, 1021), (3, 2309, 1021))
+    a, b, out = (
+        rng.integers(-2, 3, shape if order == "C" else swap_last(shape)).astype(dtype)
+        for shape, order, dtype in zip(shapes, orders, ("f2", "f2", out_dtype), strict=True)
+    )
+    a, b, out = (x if x.shape in shapes else x.swapaxes(1, 2) for x in (a, b, out))
+    b[1, 0, 0] = a[2, 0, 0] = np.nan  # just past the end of a line, or of a matrix
+    run_with_cuts(
+        engine, "matmul", [a, b], {"out": out, "out_dtype": out_dtype}, sum_cut_every(step)
+    )
+    np.testing.assert_array_equal(out, a.astype("f4") @ b.astype("f4"))
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
     ("tool", "fault"),
@@ -283,4 +304,4 @@ def test_compute_sanitizer_finds_only_a_planted_fault(tool, fault):
         [*command, *["--short"] * fault], cwd=ROOT, capture_output=True, text=True
     )
     assert bool(done.returncode) == fault, done.stdout + done.stderr
-    assert ("Invalid __global__ read" if fault else "111 right") in done.stdout
+    assert ("Invalid __global__ read" if fault else "117 right") in done.stdout

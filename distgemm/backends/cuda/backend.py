@@ -81,7 +81,7 @@ class CudaBackend:
         return CudaStream()
 
     def calculator(self) -> CudaCalculator:
-        return CudaCalculator()
+        return CudaCalculator(hopper=self.abilities.convolves)
 
     def synchronize(self) -> None:
         runtime.deviceSynchronize()

@@ -9,7 +9,7 @@ import numpy as np
 
 from distgemm import dtypes
 from distgemm.backends.base import Array
-from distgemm.backends.cuda import emulation, implicit, launch, projection, sparse
+from distgemm.backends.cuda import emulation, implicit, launch, projection, ragged, sparse
 from distgemm.backends.cuda import windows as window_kernels
 from distgemm.backends.cuda.cublas import Cublas
 from distgemm.backends.cuda.streams import CudaMark, TwinStream
@@ -27,7 +27,8 @@ _LEAST_HALVED_ROWS, _LEAST_HALVED_ELEMENTS, _BLOCK_ROWS = 2048, 1 << 23, 256
 
 
 class CudaCalculator:
-    def __init__(self) -> None:
+    def __init__(self, hopper: bool) -> None:
+        self._hopper = hopper
         self.stream = TwinStream()
         self._handles = [Cublas(half.raw.ptr, self.stream.begin) for half in self.stream.halves]
         self._float = launch.kernel("elementwise.cu", "combine_float")
@@ -43,6 +44,9 @@ class CudaCalculator:
             handle.set_workspace(buffer[number * size : (number + 1) * size])
 
     def multiply(self, out: Array, a: Array, b: Array, add: float, precision: str) -> None:
+        if self._hopper and add in (0, 1) and ragged.suits(out, a, b):
+            ragged.multiply(self.stream, out, a, b, bool(add))
+            return
         rows = out.shape[-2]
         if a.itemsize < 4 or rows < _LEAST_HALVED_ROWS or out.size < _LEAST_HALVED_ELEMENTS:
             self.stream.whole()

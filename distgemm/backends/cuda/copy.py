@@ -13,7 +13,7 @@ from distgemm.geometry import ceil_div, coalesce, shape_of
 from distgemm.regions import Places, Region
 
 _AXES, _WIDEST_WORD_BYTES = 35, 16  # as in copy.cu
-_ARGUMENTS = struct.Struct(f"{7 + 3 * _AXES}q")
+_ARGUMENTS = struct.Struct(f"{8 + 3 * _AXES}q")
 
 
 class Copy(NamedTuple):
@@ -47,14 +47,16 @@ def prepare(target: Array, outer: Region, source: Array, inner: Region) -> Copy:
     if last[1] != (1, 1):
         axes, last = [*axes, last], (1, (1, 1))
     others = (stride for _, strides in (first, *axes) for stride in strides)
-    word = math.gcd(_WIDEST_WORD_BYTES, last[0], *starts, *others)
-    axes = [first, *axes, (last[0] // word, (word, word))]
+    word = math.gcd(_WIDEST_WORD_BYTES, *starts, *others)
+    if last[0] < _WIDEST_WORD_BYTES:
+        word = math.gcd(word, last[0])
+    axes = [first, *axes, (ceil_div(last[0], word), (word, word))]
     words = math.prod(length for length, _ in axes)
     assert words < 2**32
     fields = [number for length, strides in axes for number in (length, *strides)]
     fields += [0] * (3 * _AXES - len(fields))
     argument = _ARGUMENTS.pack(
-        *starts, *map(launch.address, places), words, word, len(axes), *fields
+        *starts, *map(launch.address, places), words, word, len(axes), last[0] % word, *fields
     )
     kernel = launch.kernel("copy.cu", "copy").ptr
     return Copy(kernel, ceil_div(words, launch.THREADS), argument, places)

@@ -9,7 +9,7 @@ from nvmath.bindings import cublas
 
 from distgemm import dtypes
 from distgemm.backends.base import Array
-from distgemm.geometry import broadcast_strides, coalesce, offsets
+from distgemm.geometry import batches, offsets
 
 # cudaDataType
 _TYPES = {
@@ -51,10 +51,7 @@ class Cublas:
         m, n = out.shape[-2:]
         (trans_a, lda), (trans_b, ldb), (_, ldc) = _matrix(a), _matrix(b), _matrix(out)
         arrays = (out, a, b)
-        between = (broadcast_strides(x.shape[:-2], x.strides[:-2]) for x in arrays)
-        # The longest batch axis is left to cuBLAS, and the others are loops.
-        batch = sorted(coalesce(out.shape[:-2], *between))
-        count, strides = batch.pop() if batch else (1, (0, 0, 0))
+        batch, (count, strides) = batches(out.shape[:-2], [(x.shape, x.strides) for x in arrays])
         looped = precision == "3m" and out.dtype == dtypes.COMPLEX128
         if looped:  # this routine has no batched form
             batch.append((count, strides))

@@ -113,10 +113,10 @@ __device__ __forceinline__ float added(float x, float y) {
 }
 
 // Two neighbours as F16 or BF16, from Ampere on.
-template <int TYPE>
+template <int HALF>
 __device__ __forceinline__ unsigned rounded(const float* pair) {
   unsigned bits;
-  if (TYPE == F16) {
+  if (HALF == F16) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair[1]), "f"(pair[0]));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair[1]), "f"(pair[0]));

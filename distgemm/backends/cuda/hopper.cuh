@@ -48,6 +48,12 @@ INLINE void copy_word(unsigned target, long long source, bool wanted) {
 #undef COPY
 }
 
+// The same for the first `bytes` of the 16.
+INLINE void copy_part(unsigned target, long long source, unsigned bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
 INLINE void arrive_after_words(unsigned barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -58,11 +64,21 @@ INLINE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memor
 // Of the 128 threads of a warpgroup.
 INLINE void meet(unsigned group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 
-// A factor has rows of 128 bytes from a multiple of 1024 on, and word `w` of row `r` lies at
-// `w ^ r % 8`. `address` may have moved along the first row.
-INLINE unsigned long long describe(unsigned address) {
-  return (address & 0x3ffff) >> 4 | 1ull << 16 | 1024ull >> 4 << 32 | 1ull << 62;
-}
+// The tensor cores read lines of 128 bytes, from a multiple of 1024 on, whose words trade places.
+INLINE unsigned swizzled(unsigned line, unsigned word) { return 128 * line + 16 * (word ^ line % 8); }
+
+// 64 terms of a factor. A line holds the terms of one row or column, or, BY_TERM, one term of 64
+// rows or columns, and the next 64 follow after the last term.
+template <bool BY_TERM>
+struct Factor {
+  unsigned long long descriptor;
+
+  INLINE Factor(unsigned address)
+      : descriptor((address & 0x3ffff) >> 4 | (BY_TERM ? 8192ull >> 4 : 1) << 16 |
+                   1024ull >> 4 << 32 | 1ull << 62) {}
+
+  INLINE unsigned long long sixteen(int k) const { return descriptor + k * (BY_TERM ? 128 : 2); }
+};
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -87,22 +103,22 @@ INLINE void settle(float (&sum)[COUNT]) {
 #define SUMS4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
 #define SUMS16(i) SUMS4(i), SUMS4(i + 4), SUMS4(i + 8), SUMS4(i + 12)
 #define SUMS64(i) SUMS16(i), SUMS16(i + 16), SUMS16(i + 32), SUMS16(i + 48)
-#define PRODUCT(columns, type, sums, factors, adding, ...)                                    \
+#define PRODUCT(columns, type, sums, factors, adding, ways, ...)                                \
   asm volatile("{.reg .pred p; setp.ne.u32 p, " adding ", 0; wgmma.mma_async.sync.aligned.m64n" \
-               columns "k16.f32." type "." type " {" sums "}, " factors ", p, 1, 1, 0, 0;}"   \
-               : __VA_ARGS__                                                                  \
-               : "l"(left), "l"(right), "r"(unsigned(add)))
-#define NARROW(type) PRODUCT("128", type, SIXTY FOUR(6), "%64, %65", "%66", SUMS64(0))
-#define WIDE(type)                                                                            \
-  PRODUCT("256", type, SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) EIGHT(12), "%128, %129", \
-          "%130", SUMS64(0), SUMS64(64))
+               columns "k16.f32." type "." type " {" sums "}, " factors ", p, 1, 1, " ways ";}" \
+               : __VA_ARGS__                                                                    \
+               : "l"(left.sixteen(k)), "l"(right.sixteen(k)), "r"(unsigned(add)),               \
+                 "n"(int(LEFT)), "n"(int(RIGHT)))
+#define NARROW(type) PRODUCT("128", type, SIXTY FOUR(6), "%64, %65", "%66", "%67, %68", SUMS64(0))
+#define WIDE(type)                                                                  \
+  PRODUCT("256", type, SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) EIGHT(12), \
+          "%128, %129", "%130", "%131, %132", SUMS64(0), SUMS64(64))
 
-// A warpgroup starts on 16 terms of 64 rows of `left` times 2 * COUNT rows of `right`. Lane `l` of
-// warp `w` has in sum[4 * j + 2 * h + e] the row 16 * w + 8 * h + l / 4 and the column
+// A warpgroup starts on the terms from 16 * k on of 64 rows and 2 * COUNT columns. Lane `l` of warp
+// `w` has in sum[4 * j + 2 * h + e] the row 16 * w + 8 * h + l / 4, and the column
 // 8 * j + 2 * (l % 4) + e.
-template <bool BFLOAT, int COUNT>
-INLINE void multiply(float (&sum)[COUNT], unsigned long long left, unsigned long long right,
-                     bool add) {
+template <bool BFLOAT, int COUNT, bool LEFT, bool RIGHT>
+INLINE void multiply(float (&sum)[COUNT], Factor<LEFT> left, Factor<RIGHT> right, int k, bool add) {
   if constexpr (COUNT == 64 && BFLOAT) {
     NARROW("bf16");
   } else if constexpr (COUNT == 64) {

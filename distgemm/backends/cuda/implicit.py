@@ -3,24 +3,18 @@
 import math
 import struct
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
-from cupy.cuda import runtime
-
-from distgemm import dtypes
 from distgemm.backends.base import Array
-from distgemm.backends.cuda import launch
+from distgemm.backends.cuda import launch, tiles
 from distgemm.backends.cuda.streams import TwinStream
 from distgemm.geometry import Shape, ceil_div, coalesce
-from distgemm.ops.implicit import WORD
+from distgemm.ops.implicit import CHUNK, NARROW, WORD
 from distgemm.ops.windows import Window
 
-# As in the kernels.
-_RUN, _SLAB_AXES = 4, 8
-_THREADS, _PIXELS, _STAGES, _OTHER_SHARED_BYTES = 384, 256, 4, 2 * 128 * 128 + 128
-_SLAB, _WEIGHTS, _HEAD = struct.Struct("2q2I"), struct.Struct("2q7I"), struct.Struct("4qi4I")
-_SECTOR_WORDS = 2
-TUNE = {"FENCE": 1, "CACHED": 0}
+_RUN, _SLAB_AXES = 4, 8  # as in packing.cu
+_SLAB, _WEIGHTS, _FACTORS = struct.Struct("2q2I"), struct.Struct("2q7I"), struct.Struct("2q")
+_NEAR_WORDS = 4
 
 
 def pack_slab(stream: TwinStream, out: Array, x: Array) -> None:
@@ -48,36 +42,27 @@ def convolve(
     bias: Array,
     add: bool,
 ) -> None:
-    block, rank = w.shape[3], max(2, len(taps))
-    tiles, divisor, geometry = _geometry(
-        (out.shape, out.strides, out.itemsize), (x.shape, x.strides), w.shape, taps, tuple(windows)
+    (groups, images, filters), block = out.shape[:3], w.shape[3]
+    group, image, by_filter = out.strides[:3]
+    ((count, (position,)),) = coalesce(out.shape[3:], out.strides[3:]) or [(1, (image,))]
+    target = tiles.Output(
+        (groups, group), (filters, by_filter), (images, image), (count, position), out.dtype
     )
-    word_bytes = 0 if out.dtype == dtypes.FLOAT32 else math.gcd(divisor, launch.address(out))
-    addresses = map(launch.address, (out, x, w, bias))
-    head = _HEAD.pack(*addresses, launch.type_of(bias), add, chunks.start, chunks.stop, word_bytes)
-    stages = TUNE.get("STAGES", _STAGES)
-    shared_bytes = stages * 128 * (block + _PIXELS) + _OTHER_SHARED_BYTES
-    kernel = launch.kernel(
-        "implicit.cu",
-        "convolve",
-        shared_bytes,
-        FACTOR=launch.type_of(x),
-        TM=block,
-        RANK=rank,
-        **{"STAGES": stages, **TUNE},
-    )
-    blocks = min(tiles, _multiprocessors())
-    stream.launch(kernel.ptr, blocks, _THREADS, head + geometry, shared_bytes)
-
-
-@cache
-def _multiprocessors() -> int:
-    return int(runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, 0))
+    macros = {
+        "FACTOR": launch.type_of(x),
+        "TM": block,
+        "RANK": max(2, len(taps)),
+        "CACHED": block == NARROW or x.shape[2] < CHUNK,
+    }
+    rest = _FACTORS.pack(launch.address(x), launch.address(w))
+    rest += _geometry(x.shape, x.strides, out.shape[3:], taps, tuple(windows), w.shape[2])
+    address = launch.address(out)
+    tiles.run(stream, "implicit.cu", "convolve", macros, target, address, chunks, rest, bias, add)
 
 
 @lru_cache(maxsize=1024)
 def _slab_walk(shape: Shape, out_strides: Shape, x_strides: Shape) -> launch.Walk:
-    """Neighbouring lanes take the words of a sector of `out`, and follow `x` beyond that."""
+    """Neighbouring lanes take a few words of one position, and follow `x` beyond that."""
     words, others = shape[2] // WORD, (*shape[:2], 1, *shape[3:])
     word = (WORD * out_strides[2], WORD * x_strides[2], WORD)
     by_pixel = coalesce(others, out_strides, x_strides, (0,) * len(shape))
@@ -86,7 +71,7 @@ def _slab_walk(shape: Shape, out_strides: Shape, x_strides: Shape) -> launch.Wal
         return launch.walk(
             axes, max(range(len(axes) - 1), key=lambda n: axes[n][0]), _RUN, _SLAB_AXES
         )
-    near = min(words, _SECTOR_WORDS)
+    near = min(words, _NEAR_WORDS)
     far = min(_RUN, ceil_div(words, near))
 
     def every(count: int) -> Shape:
@@ -100,29 +85,17 @@ def _slab_walk(shape: Shape, out_strides: Shape, x_strides: Shape) -> launch.Wal
 
 @lru_cache(maxsize=1024)
 def _geometry(
-    out: tuple[Shape, Shape, int],
-    x: tuple[Shape, Shape],
-    packed: Shape,
+    shape: Shape,
+    strides: Shape,
+    outputs: Shape,
     taps: Shape,
     windows: tuple[Window, ...],
-) -> tuple[int, int, bytes]:
-    """The tiles, the widest word that the layout of `out` allows, and all after the head."""
-    (groups, images, filters, *outputs), out_strides, size = out
-    (_, _, channels, *lengths), x_strides = x
-    group, image, by_filter = out_strides[:3]
-    ((positions, (position,)),) = coalesce(tuple(outputs), out_strides[3:]) or [(1, (image,))]
-    innermost = by_filter == size and image == positions * position
-    assert innermost or position == size
-    runs = (filters * size, position) if innermost else (positions * size, by_filter, image)
-
-    pixels, tap_words = images * positions, channels // WORD
-    pixel_tiles = ceil_div(pixels, _PIXELS)
-    tiles = groups * pixel_tiles * packed[1]
-    words = [innermost, tiles, pixels, filters, tap_words * math.prod(taps), packed[2]]
-    for value in (packed[1], pixel_tiles, tap_words, positions):
-        words += launch.divisor(value)
-    words += [*x_strides[:2], group, image, by_filter, position]
-    axes = list(zip(windows, lengths, x_strides[3:], outputs, taps, strict=True))[::-1]
+    chunks: int,
+) -> bytes:
+    """What follows the addresses in the arguments, for a slab of this shape and these strides."""
+    tap_words = shape[2] // WORD
+    words = [tap_words * math.prod(taps), chunks, *strides[:2], *launch.divisor(tap_words)]
+    axes = list(zip(windows, shape[3:], strides[3:], outputs, taps, strict=True))[::-1]
     for window, length, pitch, *counts in axes + [(Window(0, 1, 1), 1, 0, 1, 1)] * (2 - len(axes)):
         words += [*window, length, pitch, *launch.divisor(counts[0]), *launch.divisor(counts[1])]
-    return tiles, math.gcd(16, group * (groups > 1), *runs), launch.unsigned(words)
+    return launch.unsigned(words)

@@ -8,12 +8,9 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 def text(file: str) -> str:
     """With its includes in place, because CuPy's cache of compiled code would not see them."""
-    return _INCLUDE.sub(lambda match: text(match[1]), _own_text(file))
+    source = resources.files(__package__).joinpath(file).read_text()
+    return _INCLUDE.sub(lambda match: text(match[1]), source)
 
 
 def needs_hopper(file: str) -> bool:
-    return "hopper.cuh" in _INCLUDE.findall(_own_text(file))
-
-
-def _own_text(file: str) -> str:
-    return resources.files(__package__).joinpath(file).read_text()
+    return "wgmma" in text(file)

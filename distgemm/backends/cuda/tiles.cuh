@@ -1,0 +1,239 @@
+// The frame of a 16-bit matrix product on Hopper. A block stays on its multiprocessor, and forms
+// one tile of TM rows by 256 columns after another. One warpgroup gathers chunks of 64 terms into
+// a ring of buffers, in a way that each kernel defines, and two multiply them and write the sums.
+//   FACTOR  F16 or BF16
+//   TM      128, whose rows the two share out, or 64, and they share out the columns
+
+#include "elements.cuh"
+#include "hopper.cuh"
+
+// A column of `out` is a position of an image.
+struct Tiles {
+  i64 out, bias;  // the bias has an element for each row of each matrix
+  int bias_type;
+  unsigned add, first_chunk, end_chunk;
+  unsigned word_bytes;  // in which `out` can be written; 0 if it is float32
+  unsigned rows_innermost;
+  unsigned count, rows, columns, row_tiles;
+  Divisor matrix_tiles, band_tiles, positions;
+  unsigned out_matrix, out_row, out_image, out_position;  // strides
+  unsigned unused;                                        // so that the size is a multiple of 8
+};
+
+constexpr int TN = 256, OWN = TM == 128 ? TN : TN / 2;  // columns of a tile, and of a warpgroup
+constexpr int STAGES = 4, LEFT_BYTES = 128 * TM, STAGE_BYTES = LEFT_BYTES + 128 * TN;
+constexpr int PASS = 128, PASS_BYTES = 128 * PASS;  // columns that a warpgroup writes at once
+constexpr int OUTLETS = STAGES * STAGE_BYTES, BARRIERS = OUTLETS + 2 * PASS_BYTES;
+constexpr unsigned BAND = 16;
+
+extern __shared__ __align__(1024) unsigned char memory[];
+
+// The way of each warpgroup through the buffers.
+struct Ring {
+  unsigned base, stage, parity;
+
+  INLINE unsigned buffer() const { return base + stage * STAGE_BYTES; }
+  INLINE unsigned full() const { return base + BARRIERS + 16 * stage; }
+  INLINE unsigned empty() const { return full() + 8; }
+  INLINE void await_room() const { await_phase(empty(), parity ^ 1); }
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// Leaves the quotient in `rest`.
+INLINE unsigned remainder_of(unsigned& rest, const Divisor& by) {
+  const unsigned whole = rest;
+  rest = by.quotient(whole);
+  return whole - rest * by.value;
+}
+
+// Tiles go column by column through bands of rows, so that those in work share the L2 cache.
+struct Tile {
+  unsigned matrix, row, column;
+
+  INLINE Tile(const Tiles& t, unsigned number) : matrix(number) {
+    unsigned band = remainder_of(matrix, t.matrix_tiles);
+    const unsigned within = remainder_of(band, t.band_tiles);
+    const unsigned height = min(BAND, t.row_tiles - BAND * band);
+    row = TM * (BAND * band + within % height), column = TN * (within / height);
+  }
+};
+
+// Where a warpgroup's sums go.
+struct Corner {
+  i64 out;
+  unsigned row, column;
+};
+
+INLINE unsigned column_offset(const Tiles& t, unsigned column) {
+  const unsigned position = remainder_of(column, t.positions);
+  return column * t.out_image + position * t.out_position;
+}
+
+// The first of this thread's two rows, which are 8 apart.
+INLINE unsigned own_row(const Corner& corner) {
+  return corner.row + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+}
+
+INLINE void add_bias(const Tiles& t, unsigned matrix, const Corner& corner, float (&sum)[OWN / 2]) {
+  const int type = t.bias_type == F32 ? F32 : FACTOR;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const unsigned row = matrix * t.rows + min(own_row(corner) + 8 * half, t.rows - 1);
+    const float bias = load_single(t.bias + row * (type == F32 ? 4 : 2), type);
+#pragma unroll
+    for (int i = 0; i < OWN / 4; ++i) {
+      float& value = sum[i / 2 * 4 + 2 * half + i % 2];
+      value = added(value, bias);
+    }
+  }
+}
+
+INLINE void store_floats(const Tiles& t, const Corner& corner, float (&sum)[OWN / 2]) {
+#pragma unroll
+  for (int i = 0; i < OWN / 4; ++i) {
+    const unsigned column = corner.column + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    const unsigned offset = column_offset(t, column);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned row = own_row(corner) + 8 * half;
+      if (column >= t.columns || row >= t.rows) continue;
+      float& target = at<float>(corner.out + (offset + row * t.out_row));
+      const float value = sum[i / 2 * 4 + 2 * half + i % 2];
+      target = t.add ? added(value, target) : value;
+    }
+  }
+}
+
+// From a warpgroup's outlet, whose lines are columns if the rows are INNERMOST, and else rows.
+template <bool INNERMOST, int WORD>
+INLINE void drain(const Tiles& t, const Corner& corner, const unsigned char* outlet) {
+  typedef typename Sized<WORD>::Type Word;
+  constexpr int LINE_BYTES = INNERMOST ? 128 : 2 * PASS, LINES = PASS_BYTES / LINE_BYTES;
+  constexpr int WORDS = LINE_BYTES / WORD, AT_ONCE = 128 / WORDS;
+  constexpr int BATCH = WORD == 16 ? 4 : 8;  // loads that are under way together
+  const unsigned top = threadIdx.x % 128 / WORDS, byte = threadIdx.x % WORDS * WORD;
+  const unsigned row = corner.row + (INNERMOST ? byte / 2 : top);
+  const unsigned column = corner.column + (INNERMOST ? top : byte / 2);
+  if (row >= t.rows || column >= t.columns) return;
+  const unsigned lines = INNERMOST ? t.columns - column : t.rows - row;
+  const unsigned pitch = INNERMOST ? t.out_position : t.out_row;
+  const unsigned first = column_offset(t, column) + row * t.out_row;
+  const auto source = [&](unsigned down) {
+    return outlet + (top + down) * LINE_BYTES + (byte ^ (top + down) % 8 * 16);
+  };
+  if (!INNERMOST && WORD > 2 && t.columns - column < WORD / 2) {  // the last word is cut short
+#pragma unroll 1
+    for (unsigned down = 0; down < min(LINES, lines); down += AT_ONCE) {
+      const auto* elements = reinterpret_cast<const unsigned short*>(source(down));
+#pragma unroll
+      for (int e = 0; e < WORD / 2 - 1; ++e) {
+        const i64 address = corner.out + (first + down * pitch + 2 * e);
+        if (column + e < t.columns) at<unsigned short>(address) = elements[e];
+      }
+    }
+    return;
+  }
+#pragma unroll 1
+  for (unsigned start = 0; start < LINES; start += BATCH * AT_ONCE) {
+    Word word[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      word[i] = *reinterpret_cast<const Word*>(source(start + i * AT_ONCE));
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const unsigned down = start + i * AT_ONCE;
+      if (down < lines) at<Word>(corner.out + (first + down * pitch)) = word[i];
+    }
+  }
+}
+
+// Sums pass through shared memory, so that neighbouring lanes write neighbouring elements.
+template <bool INNERMOST>
+INLINE void store_halves(const Tiles& t, Corner corner, float (&sum)[OWN / 2], unsigned base,
+                         unsigned group) {
+  const unsigned outlet = OUTLETS + group * PASS_BYTES, lane = threadIdx.x % 32, line = lane % 8;
+  const unsigned rows = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2;  // counted in eights
+#pragma unroll
+  for (int pass = 0; pass < OWN / PASS; ++pass, corner.column += PASS) {
+    meet(group);
+#pragma unroll
+    for (int j = 0; j < PASS / 16; ++j) {
+      unsigned pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = rounded<FACTOR>(sum + pass * PASS / 2 + 8 * j + 2 * i);
+      const unsigned columns = 2 * j + lane / 16;
+      const unsigned place = INNERMOST ? (8 * columns + line) * 128 + 16 * (rows ^ line)
+                                       : (8 * rows + line) * 2 * PASS + 16 * (columns ^ line);
+      store_fragments<INNERMOST>(base + outlet + place, pairs);
+    }
+    meet(group);
+    switch (t.word_bytes) {
+      case 16: drain<INNERMOST, 16>(t, corner, memory + outlet); break;
+      case 8: drain<INNERMOST, 8>(t, corner, memory + outlet); break;
+      case 4: drain<INNERMOST, 4>(t, corner, memory + outlet); break;
+      default: drain<INNERMOST, 2>(t, corner, memory + outlet);
+    }
+  }
+}
+
+template <bool LEFT_WAY, bool RIGHT_WAY>
+INLINE void form(const Tiles& t, Ring ring, unsigned group) {
+  const unsigned down = TM == 128 ? 64 * group : 0, across = TM == 128 ? 0 : OWN * group;
+  const bool speaks = threadIdx.x % 32 == 0;  // for its warp
+  float sum[OWN / 2] = {};
+  for (unsigned number = blockIdx.x; number < t.count; number += gridDim.x) {
+    unsigned used = 0;  // the barrier of the buffer before
+    for (unsigned chunk = t.first_chunk; chunk < t.end_chunk; ++chunk, ring.advance()) {
+      const Factor<LEFT_WAY> left(ring.buffer() + 128 * down);
+      const Factor<RIGHT_WAY> right(ring.buffer() + LEFT_BYTES + 128 * across);
+      await_phase(ring.full(), ring.parity);
+      publish();
+      begin_products();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        multiply<FACTOR == BF16>(sum, left, right, k, k || chunk > t.first_chunk);
+      }
+      end_products();
+      await_products<1>();
+      if (used && speaks) arrive(used);
+      used = ring.empty();
+    }
+    await_products<0>();
+    settle(sum);
+    if (speaks) arrive(used);
+
+    const Tile tile(t, number);
+    const Corner corner = {t.out + tile.matrix * t.out_matrix, tile.row + down, tile.column + across};
+    if (t.bias) add_bias(t, tile.matrix, corner, sum);
+    if (!t.word_bytes) {
+      store_floats(t, corner, sum);
+    } else if (t.rows_innermost) {
+      store_halves<true>(t, corner, sum, ring.base, group);
+    } else {
+      store_halves<false>(t, corner, sum, ring.base, group);
+    }
+  }
+}
+
+// The whole of a kernel of 384 threads. 128 of them call `gather(tile, ring, thread)`, which fills
+// a buffer for each chunk. All arrive after their words, and there are `bulk_copies` besides.
+template <bool LEFT_WAY, bool RIGHT_WAY, typename Gather>
+INLINE void form_tiles(const Tiles& t, unsigned bulk_copies, Gather gather) {
+  Ring ring = {unsigned(__cvta_generic_to_shared(memory)), 0, 0};
+  if (threadIdx.x < STAGES) {
+    const Ring own = {ring.base, threadIdx.x};
+    make_barrier(own.full(), 128 + bulk_copies);
+    make_barrier(own.empty(), 8);  // the multiplying warps
+    publish();
+  }
+  __syncthreads();
+  const unsigned group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (group < 2) return form<LEFT_WAY, RIGHT_WAY>(t, ring, group);
+  for (unsigned number = blockIdx.x; number < t.count; number += gridDim.x) {
+    gather(Tile(t, number), ring, threadIdx.x % 128);
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
