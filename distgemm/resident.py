@@ -157,6 +157,9 @@ def pieces_of(spec: Spec, backend: str, workers: int, least: int) -> Chunks:
     starts = []
     for length in spec.shape:
         along = min(length, count)
-        starts.append(tuple(length * number // along for number in range(along)))
+        # Tiles can follow pieces that are all of one length but the last.
+        regular = range(0, length, ceil_div(length, along)) if along else ()
+        even = (length * number // along for number in range(along))
+        starts.append(tuple(regular if len(regular) == along else even))
         count = ceil_div(count, max(1, length))
     return Chunks(spec.shape, tuple(starts))

@@ -9,9 +9,11 @@ from distgemm.ops.base import Footprint
 from distgemm.ops.lowering import Problem
 
 WORD, CHUNK = 8, 64  # channels that are moved together, and terms that are multiplied together
-NARROW, WIDE = 64, 128  # the filters of a block
+NARROW, WIDE, ROWS = 64, 128, 256  # the filters of a block, and its output positions
 # With less than these, most of the work and of the buffers would be padding.
 _FEWEST_CHANNELS, _FEWEST_ROWS = 3, 32
+# Fewer blocks leave most of the GPU idle. That is worse than expanding, if many filters share it.
+_FEWEST_BLOCKS, _MANY_FILTERS = 64, 256
 
 
 def chunks(channels: int, taps: int) -> int:
@@ -39,12 +41,15 @@ class Implicit:
     def applies(self) -> bool:
         problem, half = self.problem, self.factor
         x, w, *bias = (port.dtype for port in problem.inputs)
+        groups, rows, filters = problem.tile[0], math.prod(problem.tile[1:-1]), problem.tile[-1]
+        blocks = groups * ceil_div(rows, ROWS) * ceil_div(filters, WIDE)
         return (
             not problem.transposed
             and x == w == half
             and {self.total, *bias} <= {half, dtypes.FLOAT32}
             and problem.step >= _FEWEST_CHANNELS
-            and math.prod(problem.tile[1:-1]) >= _FEWEST_ROWS
+            and rows >= _FEWEST_ROWS
+            and (blocks >= _FEWEST_BLOCKS or filters < _MANY_FILTERS)
         )
 
     def footprint(self) -> Footprint:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from distgemm import dtypes
-from distgemm.geometry import Shape, ceil_div, padded_bytes, round_up, shape_of
+from distgemm.geometry import Shape, ceil_div, padded_bytes, round_up, row_bytes, shape_of
 from distgemm.ops.base import Abilities, Footprint, Port
 from distgemm.ops.recipe import Recipe
 from distgemm.ops.strips import SEGMENT_FIELDS
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from distgemm.ops.spmm import Spmm
 
 _FUSED_BLOCK_MULTIPLE = 16
-_HALF_ALIGNMENT, _ROW_ALIGNMENT_BYTES, _SHORTEST_ALIGNED_ROW = 8, 16, 256
+_HALF_ALIGNMENT = 8
 _PIECE_SHARE = 4  # a gathered batch takes at most this many times the room of a step's operands
 
 
@@ -65,9 +65,8 @@ class Scheme:
 
     def width(self, columns: int) -> int:
         """Of the rows of `b` and of the total, with padding that makes them contiguous."""
-        if columns >= _SHORTEST_ALIGNED_ROW:
-            return round_up(columns, _ROW_ALIGNMENT_BYTES // self._factor.itemsize)
-        return round_up(columns, self.term_multiple)
+        size = self._factor.itemsize
+        return round_up(row_bytes(columns, size) // size, self.term_multiple)
 
     def batch_bytes(self, slots: int) -> Shape:
         """What each segment of a gathered batch with this many slots takes of the four buffers."""

@@ -9,7 +9,7 @@ import concurrent.futures
 import math
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeAlias, TypeVar
 
@@ -32,7 +32,7 @@ Key: TypeAlias = tuple[Any, ...]
 _STOP_SECONDS = 0.1
 _ASK_SCHEDULER_SECONDS = 1.0  # how often, while a holder is silent
 _MOST_TRIES = 5
-_AFTERWARDS_SECONDS = 0.003  # so that a task has the GIL until it has told of its end
+_MOST_USED = 1024  # keys that wait to be touched
 
 
 class Shelf:
@@ -44,6 +44,7 @@ class Shelf:
         self.release_idle: Callable[[], None] = lambda: None
         self._worker, self._loop = worker, worker.loop.asyncio_loop
         self._storing: concurrent.futures.Future[None] | None = None
+        self._used: deque[Key] = deque(maxlen=_MOST_USED)
         # Those that are not spilled. A turn of the event loop can take longer than a step does.
         self._at_hand: weakref.WeakValueDictionary[Key, Piece] = weakref.WeakValueDictionary()
 
@@ -57,15 +58,8 @@ class Shelf:
         return value
 
     def used(self, keys: Collection[Key]) -> None:
-        """Dask spills first what it has not been asked for longest."""
-
-        def touch() -> None:
-            for key in keys:
-                if key in self._at_hand and key in self._worker.state.tasks:
-                    self._worker.data.get(key)
-
-        if keys and self._loop.is_running():
-            self._loop.call_soon_threadsafe(self._loop.call_later, _AFTERWARDS_SECONDS, touch)
+        """Dask hears of it before it next has to spill. Waking it now would delay a job's end."""
+        self._used.extend(keys)
 
     def keep(self, key: Key, piece: Piece, stop: threading.Event) -> None:
         """The scheduler learns of it only when the client claims it."""
@@ -74,6 +68,7 @@ class Shelf:
 
         def add() -> None:
             try:
+                self._touch()
                 self._worker.update_data({key: piece})
             finally:
                 stored.set_result(None)
@@ -122,7 +117,14 @@ class Shelf:
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(free)
 
+    def _touch(self) -> None:
+        """Dask spills first what it has not been asked for longest."""
+        for key in [self._used.popleft() for _ in range(len(self._used))]:
+            if key in self._at_hand and key in self._worker.state.tasks:
+                self._worker.data.get(key)
+
     async def _spill(self) -> bool:
+        self._touch()
         fast = getattr(getattr(self._worker.data, "device_buffer", None), "fast", None)
         if fast:
             fast.evict()

@@ -1,7 +1,7 @@
 """Copies that write past the cache.
 
 An ordinary store first reads the line that it will overwrite. A copy into or out of staging that
-does without this is about half as fast again. NumPy has none, so llvmlite compiles one where it is
+does without this is about 1.4 times as fast. NumPy has none, so llvmlite compiles one where it is
 installed.
 """
 
@@ -19,12 +19,10 @@ from distgemm.units import KiB, MiB
 
 # Less than these is better left in the cache, or has too few whole lines, or is too many calls.
 _SMALLEST_BYTES, _SHORTEST_ROW_BYTES, _SMALLEST_CALL_BYTES = 2 * MiB, 512, 512 * KiB
-AHEAD = 1024
 
 # Of each row, the whole lines of 64 bytes in the target are streamed, and the ends are copied.
 _SOURCE = """
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
-declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 
 define void @copy(i64 %target, i64 %source, i64 %down, i64 %source_down, i64 %width, i64 %height) {
 entry:
@@ -45,8 +43,6 @@ line:
   %at = phi i64 [%head, %row], [%next_at, %line]
   %read = getelementptr i8, ptr %from, i64 %at
   %written = getelementptr i8, ptr %to, i64 %at
-  %ahead = getelementptr i8, ptr %read, i64 AHEAD
-  call void @llvm.prefetch.p0(ptr %ahead, i32 0, i32 2, i32 1)
   %value = load <8 x i64>, ptr %read, align 1
   store <8 x i64> %value, ptr %written, align 64, !nontemporal !{i32 1}
   %next_at = add i64 %at, 64
@@ -105,9 +101,7 @@ def _compiled() -> Callable[..., None] | None:
         machine = llvm.Target.from_default_triple().create_target_machine(
             cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
         )
-        engine = llvm.create_mcjit_compiler(
-            llvm.parse_assembly(_SOURCE.replace("AHEAD", str(AHEAD))), machine
-        )
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(_SOURCE), machine)
         engine.finalize_object()
     except (ImportError, OSError, RuntimeError):
         return None

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from distgemm import DoesNotFit, Spec, dtypes
-from distgemm.geometry import index
+from distgemm.geometry import index, shape_of
 from distgemm.locations import Location, Locations, Road
 from distgemm.ops.base import Abilities
 from distgemm.ops.products import gemm, matmul
@@ -16,6 +16,7 @@ from distgemm.planning.cuts import Grid, Order
 from distgemm.planning.hardware import TRAITS, Hardware, Rates
 from distgemm.planning.plan import make_plan
 from distgemm.planning.planner import plan_for
+from distgemm.resident import pieces_of
 
 GiB = 2**30
 
@@ -145,3 +146,14 @@ def test_a_job_that_cannot_fit_is_refused_with_both_figures():
     """Two slots for each of a, b and out, and one for the product, at 16 x 16 float32 each."""
     with pytest.raises(DoesNotFit, match=r"at least 7\.0 KiB.*memory_limit is 4\.0 KiB"):
         make_plan(square(1000), hardware("cpu", memory=4096))
+
+
+@pytest.mark.parametrize("count", [2048, 2047, 1999])
+def test_tiles_follow_the_pieces_of_a_resident_batch(count):
+    spec = Spec((count, 2047, 2047), "f2")
+    pieces = pieces_of(spec, "cuda", 1, 1)
+    place = Location(Road.RESIDENT, grain=shape_of(pieces.box(0)), holders=1)
+    locations = Locations((("a", place), ("b", place), ("out", Location(Road.RESIDENT))))
+    op = matmul(spec, spec)
+    tiling = plan_for(op, None, hardware(), 1, locations).tiling
+    assert all(len(list(pieces.meetings(tiling.box(n)))) == 1 for n in range(tiling.count))
