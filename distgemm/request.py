@@ -1,6 +1,5 @@
 """A call's arguments, checked and sorted into an operation, its operands and its options."""
 
-import functools
 import inspect
 import os
 from collections.abc import Mapping, Sequence
@@ -108,7 +107,7 @@ def described(
     return Described(name=name, shape=spec.shape, dtype=dtype, road=road, path=path)
 
 
-_name_of = functools.cache(str)  # NumPy takes microseconds over it
+_name_of = cache(str)  # NumPy takes microseconds over it
 
 
 def resolve_operand(name: str, value: Any) -> Operand:

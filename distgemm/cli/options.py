@@ -67,7 +67,9 @@ memory_limit = click.option(
 planning = together(
     [
         click.option("--out-dtype", metavar="TYPE", help="The result's type, as float32."),
-        click.option("--precision", metavar="NAME", help="full (the default), tf32 or 3m."),
+        click.option(
+            "--precision", metavar="NAME", help="full (the default), emulated, tf32 or 3m."
+        ),
         click.option("--tasks", type=int, metavar="N", help="Cut into at least this many tasks."),
     ]
 )

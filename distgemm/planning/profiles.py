@@ -49,7 +49,7 @@ def predicted(
     op: Op, pattern: Pattern | None, hardware: Hardware, least_tasks: int, supply: Supply
 ) -> Plan:
     """Operands are files if the supply has a limit, and else in each host's locked memory."""
-    network, filesystem = (rate or math.inf for rate in vars(supply).values())
+    network, filesystem = supply.network_bytes or math.inf, supply.filesystem_bytes or math.inf
     road = Road.DIRECT if min(network, filesystem) == math.inf else Road.FILE
     locations = Locations(tuple((port.name, Location(road)) for port in (*op.inputs, op.output)))
 

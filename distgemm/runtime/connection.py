@@ -53,8 +53,7 @@ def connect(
     else:
         client = open_client(cluster, protocol, cleanup)
     found = str(getattr(client.scheduler, "address", ""))
-    if protocol and not found.startswith(("tcp", "tls") if protocol == "tcp" else protocol):
-        raise InvalidInput(f"protocol is {protocol}, but the cluster is at {found}; leave it out")
+    _check_protocol(protocol, found)
     return _crew(client, wishes, cleanup, dedicated=False)
 
 
@@ -62,6 +61,7 @@ def open_client(cluster: Any, protocol: str | None, cleanup: contextlib.ExitStac
     address, security = _address(cluster)
     if isinstance(address, str):
         address = f"{protocol}://{address}" if protocol and "://" not in address else address
+        _check_protocol(protocol, address)
         check_installed(address.partition("://")[0])
         if protocol != "ucx" and (security := security or credentials.find(address)):
             address = "tls://" + address.rpartition("://")[2]
@@ -71,6 +71,11 @@ def open_client(cluster: Any, protocol: str | None, cleanup: contextlib.ExitStac
                 "scheduler file, or set them in Dask's configuration"
             )
     return _client(address, security, cleanup)
+
+
+def _check_protocol(protocol: str | None, address: str) -> None:
+    if protocol and not address.startswith(("tcp", "tls") if protocol == "tcp" else protocol):
+        raise InvalidInput(f"protocol is {protocol}, but the cluster is at {address}; leave it out")
 
 
 def check_installed(protocol: str) -> None:

@@ -1,6 +1,6 @@
 """Random problems on the GPU in this one process, with every buffer an allocation of its own.
 
-test_cuda.py runs it under compute-sanitizer. With `--short`, a buffer is too small on purpose.
+test_sanitizer.py runs it under compute-sanitizer, with the name of one of the last six functions.
 """
 
 import sys
@@ -103,41 +103,52 @@ def ragged_product(rng, number):
     return conv.Problem("gemm", [a, b], options, dtype, exact, size)
 
 
-def main():
-    cupy.cuda.set_allocator(None)
-    backend, rng = CudaBackend(), np.random.default_rng(0)
-    calculator = backend.calculator()
-    if "--short" in sys.argv:
-        shapes = ((16, 8), (1, 15, 16), (16, 8))
-        table = cupy.asarray(np.array([0, 0, 1], "i4"))
-        arrays = [cupy.empty(shape, "f2") for shape in shapes]
-        calculator.multiply_blocks(*arrays, table[None], table[:1], False)
-        backend.synchronize()
-        return
+def run(backend, calculator, rng, problems, steps=(1, 3, 100, 400)):
+    for problem in problems:
+        got = compute(backend, calculator, problem, int(rng.choice(steps)))
+        assert_each_close(got, problem.exact, problem.size)
+    return len(problems)
+
+
+def copies_and_sparse(backend, calculator, rng):
     for _ in range(60):
         copy_regions(backend, rng)
     problems = [sparse.random_problem(rng, tensor_cores=number < 40) for number in range(60)]
-    problems += [
-        conv.random_problem(rng, op) for op in ["conv", "conv_transpose", "conv_integer"] * 8
-    ]
-    problems += [conv.half_problem(rng) for _ in range(24)]
-    problems += [ragged_product(rng, number) for number in range(6)]
-    for problem in problems:
-        got = compute(
-            backend,
-            calculator,
-            problem,
-            400 if problem.op == "gemm" else int(rng.choice([1, 3, 100, 400])),
-        )
-        assert_each_close(got, problem.exact, problem.size)
-    emulation.SMALLEST_EDGE = 1
-    for kind, step in zip(("normal", "ill-scaled", "range"), (600, 300, 77), strict=True):
+    return run(backend, calculator, rng, problems)
+
+
+def portable_convolutions(backend, calculator, rng):
+    ops = ["conv", "conv_transpose", "conv_integer"] * 8
+    return run(backend, calculator, rng, [conv.random_problem(rng, op) for op in ops])
+
+
+def half_convolutions(backend, calculator, rng):
+    return run(backend, calculator, rng, [conv.half_problem(rng) for _ in range(24)])
+
+
+def ragged_products(backend, calculator, rng):
+    problems = [ragged_product(rng, number) for number in range(4)]
+    return run(backend, calculator, rng, problems, steps=[400])
+
+
+def emulated_products(backend, calculator, rng):
+    emulation.SMALLEST_EDGE, cases = 1, {"normal": 600, "ill-scaled": 300, "range": 77}
+    for kind, step in cases.items():
         a, b = emulated.operands(rng, kind, 37, 45, 601)
         options = {"precision": "emulated", "trans_a": step == 77}
-        problems.append(conv.Problem("gemm", [a.T if step == 77 else a, b], options, *[None] * 3))
-        emulated.assert_as_native(compute(backend, calculator, problems[-1], step), a, b)
-    print(f"{len(problems)} right")
+        problem = conv.Problem("gemm", [a.T if step == 77 else a, b], options, *[None] * 3)
+        emulated.assert_as_native(compute(backend, calculator, problem, step), a, b)
+    return len(cases)
+
+
+def short_buffer(backend, calculator, _):
+    table = cupy.asarray(np.array([0, 0, 1], "i4"))
+    arrays = [cupy.empty(shape, "f2") for shape in ((16, 8), (1, 15, 16), (16, 8))]
+    calculator.multiply_blocks(*arrays, table[None], table[:1], False)
+    backend.synchronize()
 
 
 if __name__ == "__main__":
-    main()
+    cupy.cuda.set_allocator(None)
+    backend = CudaBackend()
+    print(globals()[sys.argv[1]](backend, backend.calculator(), np.random.default_rng(0)), "right")

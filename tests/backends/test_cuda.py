@@ -21,7 +21,6 @@ from distgemm.runtime import gpus
 from tests.conv.reference import half_problem, loops
 from tests.places import assert_each_close
 from tests.support import (
-    ROOT,
     WORKERS,
     assert_close,
     assert_product,
@@ -288,20 +287,3 @@ def test_ragged_half_products(engine, rng, orders, out_dtype, step):
         engine, "matmul", [a, b], {"out": out, "out_dtype": out_dtype}, sum_cut_every(step)
     )
     np.testing.assert_array_equal(out, a.astype("f4") @ b.astype("f4"))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize(
-    ("tool", "fault"),
-    [("memcheck", False), ("racecheck", False), ("synccheck", False), ("memcheck", True)],
-)
-def test_compute_sanitizer_finds_only_a_planted_fault(tool, fault):
-    """cuBLAS is checked too: racecheck crashes in an int8 kernel of it that a filter leaves out."""
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
-    command += ["--report-api-errors", "no", sys.executable, "-m", "tests.backends.sanitized"]
-    done = subprocess.run(
-        [*command, *["--short"] * fault], cwd=ROOT, capture_output=True, text=True
-    )
-    assert bool(done.returncode) == fault, done.stdout + done.stderr
-    assert ("Invalid __global__ read" if fault else "117 right") in done.stdout

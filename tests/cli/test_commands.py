@@ -276,7 +276,7 @@ def test_bench():
         results = json.load(file)
     ours = [timing for timing in results["timings"] if timing["contender"].startswith("distgemm")]
     ours = [timing for timing in ours if "kernels of" not in timing["contender"]]
-    assert len(ours) == (96 if BACKEND == "cuda" else 11)
+    assert len(ours) == (91 if BACKEND == "cuda" else 11)
     assert all(0 < timing["error"] < timing["bound"] for timing in ours)
     assert [why for why in results["skipped"] if not why.startswith("PyTorch (Module")] == []
     assert results["comparisons"]

@@ -56,8 +56,9 @@ def test_ucx_says_what_to_install(arguments):
 
 
 def test_a_protocol_must_be_the_clusters(engine):
-    with pytest.raises(dg.InvalidInput, match="protocol is ucx, but the cluster is at tls://"):
-        dg.Engine(engine.client, protocol="ucx")
+    for cluster in (engine.client, engine.client.scheduler.address):
+        with pytest.raises(dg.InvalidInput, match="protocol is ucx, but the cluster is at tls://"):
+            dg.Engine(cluster, protocol="ucx")
     with pytest.raises(dg.InvalidInput, match="choose one of tcp, ucx"):
         dg.Engine(protocol="udp")
     assert np.all(engine.matmul([1], [1]) == 1)

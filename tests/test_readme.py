@@ -1,0 +1,24 @@
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tests.support import ROOT, output_of, python
+
+CHECK = """
+def close(got, exact):
+    return np.linalg.norm(got - exact) < 1e-5 * np.linalg.norm(exact)
+
+rows, last = a[-1, :9].astype("f8"), a[-1].astype("f8")
+assert close(c[-1, :9], rows @ a[0]) and close(d[-1, :9], rows @ last @ last)
+assert close(np.load("c.npy", mmap_mode="r")[-1, :9], 2 * rows @ last.T)
+assert close(s[-9:], np.tril(a[0])[-9:].astype("f8") @ a[1])
+print(y.shape)
+"""
+
+
+def test_the_example_runs_as_written(tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", Path(ROOT, "README.md").read_text(), re.DOTALL)
+    out, _ = output_of(python(example + CHECK, tmp_path, cwd=tmp_path))
+    assert out.endswith("(1, 8, 2048, 2048)\n")
+    assert np.load(tmp_path / "c.npy", mmap_mode="r").shape == (16, 2048, 2048)
