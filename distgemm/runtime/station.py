@@ -36,7 +36,6 @@ _log = logging.getLogger("distgemm")
 
 _IDLE_SECONDS = 10.0  # after which a worker gives its working memory back
 _LAST_WORDS_SECONDS = 1.0  # for the error of a broken worker to reach the scheduler
-_MOST_COPY_THREADS = {"cpu": 4, "cuda": 16}
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,8 @@ class Station:
             borrower = self._borrower = Borrower(settings.lender, backend.lock)
             cleanup.callback(borrower.close)
             threads, buffer_bytes = size_staging(
-                min(settings.cores, _MOST_COPY_THREADS[settings.backend]),
+                settings.backend,
+                settings.cores,
                 settings.host_memory_bytes or _default_staging_bytes(settings.dask_limit_bytes),
             )
             self.mailbox = Mailbox(worker.loop.asyncio_loop)

@@ -29,7 +29,7 @@ from distgemm.units import MiB
 _MOST_STEPS_AHEAD = 96
 _MOST_PINNING_STEPS = 4  # that keep their tile or read a panel in place, which Dask cannot spill
 # Enough to occupy every copying thread. Queueing more only keeps them from the GIL.
-_MOST_BYTES_AHEAD = 384 * MiB
+_MOST_BYTES_AHEAD = 768 * MiB
 # The link serves copies in the order in which it gets them, and staged ones come late. Only this
 # much may overtake those of the first step, such as a convolution's weights.
 _MOST_OVERTAKING_BYTES = 32 * MiB

@@ -26,10 +26,11 @@ from distgemm.units import KiB, MiB
 
 # Two directions, and a reader that converts a chunk needs as much again beside its buffer.
 _BUFFERS_PER_THREAD = 4
-_BUFFER_BYTES = (64 * KiB, 16 * MiB)
-_EARLY_BYTES, _EARLY_CHUNK_BYTES = 384 * MiB, 8 * MiB
+# Threads, and the bytes of a buffer. With more threads or smaller chunks, the GIL is the limit.
+_MOST_STAGING = {"cpu": (4, 16 * MiB), "cuda": (12, 32 * MiB)}
+_EARLY_BYTES, _EARLY_CHUNK_BYTES = 32 * MiB, 8 * MiB
 _GRAIN_BYTES = 4 * MiB  # in which an operand's own small chunks are moved together
-LEAST_HOST_BYTES = _BUFFERS_PER_THREAD * _BUFFER_BYTES[0]
+LEAST_HOST_BYTES = _BUFFERS_PER_THREAD * 64 * KiB
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,14 @@ class Transfer:
         concurrent.futures.wait(self.chunks)
 
 
-def size_staging(threads: int, host_bytes: int | None) -> tuple[int, int]:
+def size_staging(backend: str, cores: int, host_bytes: int | None) -> tuple[int, int]:
     """The threads in each direction, and the bytes of each one's buffer."""
+    most_threads, most_bytes = _MOST_STAGING[backend]
+    threads = min(cores, most_threads)
     if host_bytes is None:
-        return threads, _BUFFER_BYTES[1]
+        return threads, most_bytes
     threads = max(1, min(threads, host_bytes // (_BUFFERS_PER_THREAD * MiB)))
-    return threads, min(_BUFFER_BYTES[1], host_bytes // (_BUFFERS_PER_THREAD * threads))
+    return threads, min(most_bytes, host_bytes // (_BUFFERS_PER_THREAD * threads))
 
 
 class Channel:

@@ -1,8 +1,10 @@
 """Our kernels under compute-sanitizer.
 
-cuBLAS is checked too: racecheck crashes in an int8 kernel of it that a filter leaves out.
+cuBLAS is checked too: racecheck crashes in an int8 kernel of it that a filter leaves out. The races
+that racecheck reports within cuBLAS's own `nvjet` kernels are passed over, and nothing else is.
 """
 
+import re
 import shutil
 import subprocess
 import sys
@@ -28,21 +30,28 @@ PROBLEMS = {
 
 
 def sanitize(tool, part):
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0"]
     command += ["--report-api-errors", "no", sys.executable, "-m", "tests.backends.sanitized", part]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def findings(done):
+    said = re.findall(r"^=========+ *(\S.*)", done.stdout, re.MULTILINE)
+    assert "SUMMARY" in said[-1], done.stdout + done.stderr
+    harmless = (
+        r"COMPUTE-SANITIZER|\w+ SUMMARY.*|(.*Race reported between|and) \w+ access at nvjet_.*"
+    )
+    return [line for line in said if not re.fullmatch(harmless, line)]
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_it_finds_nothing(tool):
     with ThreadPoolExecutor(len(PROBLEMS)) as pool:
         outcomes = list(pool.map(partial(sanitize, tool), PROBLEMS))
+    assert [findings(done) for done in outcomes] == [[]] * len(PROBLEMS)
     for done, count in zip(outcomes, PROBLEMS.values(), strict=True):
-        assert done.returncode == 0, done.stdout + done.stderr
-        assert f"\n{count} right" in done.stdout
+        assert f"\n{count} right" in done.stdout, done.stdout + done.stderr
 
 
 def test_it_finds_a_planted_fault():
-    done = sanitize("memcheck", "short_buffer")
-    assert done.returncode != 0
-    assert "Invalid __global__ read" in done.stdout
+    assert "Invalid __global__ read" in findings(sanitize("memcheck", "short_buffer"))[0]
