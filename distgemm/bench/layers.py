@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from distgemm import dtypes
-from distgemm.bench.checking import BOUNDS, in_chunks, relative_error
+from distgemm.bench.checking import BOUNDS, in_chunks, projected_error
 from distgemm.dtypes import DType, HostArray
 from distgemm.geometry import Box, Shape
 from distgemm.units import format_shape
@@ -127,7 +127,7 @@ class ConvReference:
             mixed[images, rows] = np.einsum("m,nmyx->nyx", self._mix, part)
 
         self._by_rows(mix)
-        return relative_error(mixed, self._expected)
+        return projected_error(result, mixed, self._expected, self.bound)
 
     def _by_rows(self, work: Callable[[int, Box], None]) -> None:
         images, rows, columns = self._expected.shape

@@ -44,3 +44,20 @@ def test_a_wrong_convolution_is_marked(layer):
     assert reference.error(out) < 1e-12
     out[-1, -1, -1, -1] += 5
     assert reference.error(out) > reference.bound
+
+
+@pytest.mark.parametrize(("m", "k"), [(1, 128), (50, 1)])
+def test_a_projection_that_is_small_by_chance_raises_no_alarm(m, k):
+    for seed in range(100):
+        a, b = (random_array(shape, np.dtype("f2"), seed) for shape in ((m, k), (k, 4224)))
+        reference, out = Reference(a, b), (a.astype("f4") @ b.astype("f4")).astype("f2")
+        assert reference.error(out) < reference.bound
+        assert reference.error(out[:, ::-1]) > reference.bound
+
+
+def test_a_convolution_with_one_position_raises_no_alarm():
+    layer = Layer.square(1, 64, 1, 512, 1)
+    for seed in range(100):
+        x, w = (random_array(s, np.dtype("f2"), seed) for s in (layer.x_shape, layer.w_shape))
+        reference = ConvReference(layer, x, w)
+        assert reference.error(loops(x.astype("f8"), w).astype("f2")) < reference.bound
