@@ -14,6 +14,8 @@ NARROW, WIDE, ROWS = 64, 128, 256  # the filters of a block, and its output posi
 _FEWEST_CHANNELS, _FEWEST_ROWS = 3, 32
 # Fewer blocks leave most of the GPU idle. That is worse than expanding, if many filters share it.
 _FEWEST_BLOCKS, _MANY_FILTERS = 64, 256
+# So it is for a long sum over few rows, which cuBLAS splits among its blocks.
+_LONG_SUM, _FEW_ROWS_PER_FILTER = 8192, 16
 
 
 def chunks(channels: int, taps: int) -> int:
@@ -43,13 +45,14 @@ class Implicit:
         x, w, *bias = (port.dtype for port in problem.inputs)
         groups, rows, filters = problem.tile[0], math.prod(problem.tile[1:-1]), problem.tile[-1]
         blocks = groups * ceil_div(rows, ROWS) * ceil_div(filters, WIDE)
+        deep = problem.step * problem.taps >= _LONG_SUM and rows <= _FEW_ROWS_PER_FILTER * filters
         return (
             not problem.transposed
             and x == w == half
             and {self.total, *bias} <= {half, dtypes.FLOAT32}
             and problem.step >= _FEWEST_CHANNELS
             and rows >= _FEWEST_ROWS
-            and (blocks >= _FEWEST_BLOCKS or filters < _MANY_FILTERS)
+            and (blocks >= _FEWEST_BLOCKS or not (deep or filters >= _MANY_FILTERS))
         )
 
     def footprint(self) -> Footprint:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from distgemm.backends.cpu import CpuBackend
+from distgemm.dtypes import Spec
 from distgemm.geometry import shape_of
 from distgemm.kernels.base import Setting
 from distgemm.kernels.table import make_kernel
@@ -101,6 +102,22 @@ def test_implicit_convolutions(rng):
         op = make_request("conv", problem.operands, problem.options).op
         implicit += isinstance(op.scheme(able, op.space, op.depth), Implicit)
     assert implicit > 40
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "implicit"),
+    [
+        ((2, 832, 7, 7), (128, 832, 5, 5), False),
+        ((1, 512, 14, 14), (48, 512, 5, 5), False),
+        ((8, 512, 7, 7), (512, 512, 3, 3), False),
+        ((2, 192, 28, 28), (32, 192, 5, 5), True),
+        ((512, 832, 7, 7), (128, 832, 5, 5), True),
+    ],
+)
+def test_few_blocks_with_much_to_do_are_left_to_cublas(x, w, implicit):
+    op = make_request("conv", [Spec(x, "f2"), Spec(w, "f2")], {"auto_pad": "SAME_UPPER"}).op
+    scheme = op.scheme(replace(TENSOR_CORES, convolves=True), op.space, op.depth)
+    assert isinstance(scheme, Implicit) == implicit
 
 
 @pytest.mark.parametrize("kind", emulated.KINDS)
