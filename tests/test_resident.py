@@ -98,8 +98,8 @@ def test_the_pieces_are_on_the_gpu_and_its_memory_comes_back(own):
 def test_tasks_go_where_their_pieces_are(own, rng):
     a = random(rng, (16, 256, 256))
     own.nearly_full = own.put(np.ones(1000))  # so that the next one begins on another worker
-    # Workers that share a GPU can stall each other, and then a task that waits is rightly stolen.
-    resident, tasks = own.put(a), 2 * WORKERS if BACKEND == "cuda" else 8
+    # All are sent at once. A task that waited for a stalled worker would rightly be stolen.
+    resident, tasks = own.put(a), 2 * WORKERS
     for _ in range(2):
         resident = own.gemm(resident, resident, alpha=1 / 16, keep=True, tasks=tasks)
         a = wide(a) @ wide(a) / 16
