@@ -11,6 +11,8 @@ import pytest
 import distgemm as dg
 from tests.support import BACKEND
 
+pytestmark = pytest.mark.skipif(BACKEND != "cpu", reason="they are journals of CPU workers")
+
 SAMPLES = Path(__file__).with_name("journals")
 MARK = 0.5  # which no product of these operands has
 
@@ -29,7 +31,24 @@ def call(name):
     }[name]
 
 
-@pytest.mark.skipif(BACKEND != "cpu", reason="they are journals of CPU workers")
+def resumed(engine, directory, name, op, operands, options):
+    """What the journal records as done is filled with a mark, which must show in the result."""
+    text = (SAMPLES / f"v1-{name}.txt").read_text()
+    head, job, *_ = (json.loads(line[9:]) for line in text.splitlines())
+    expected = getattr(dg, op)(*operands, **options)
+    (journal := directory / ".c.npy.journal").write_text(text)
+    journal.chmod(0o600)
+    kind, shape = "partial", expected.shape
+    if name == "parts":
+        kind, shape = "parts", (len(job["plan"]["parts"]), *shape)
+    with open(directory / f".c.npy.{head['draft']}.{kind}", "wb") as file:
+        np.save(file, np.full(shape, MARK, expected.dtype))
+    got = np.load(getattr(engine, op)(*operands, **options, tasks=12, out=directory / "c.npy"))
+    assert name == "parts" or np.all((got == expected) | (got == MARK))
+    assert os.listdir(directory) == ["c.npy"]
+    return got
+
+
 @pytest.mark.parametrize(
     ("name", "tiles", "checksum"),
     [
@@ -40,18 +59,16 @@ def call(name):
     ],
 )
 def test_version_1_resumes_with_exactly_its_tiles(engine, tmp_path, name, tiles, checksum):
-    """What it records as done is filled with a mark, which must then show in the result."""
-    (op, operands, options), text = call(name), (SAMPLES / f"v1-{name}.txt").read_text()
-    head, job, *_ = (json.loads(line[9:]) for line in text.splitlines())
-    expected = getattr(dg, op)(*operands, **options)
-    (journal := tmp_path / ".c.npy.journal").write_text(text)
-    journal.chmod(0o600)
-    kind, shape = "partial", expected.shape
-    if name == "parts":
-        kind, shape = "parts", (len(job["plan"]["parts"]), *shape)
-    with open(tmp_path / f".c.npy.{head['draft']}.{kind}", "wb") as file:
-        np.save(file, np.full(shape, MARK, "f4"))
-    got = np.load(getattr(engine, op)(*operands, **options, tasks=12, out=tmp_path / "c.npy"))
+    got = resumed(engine, tmp_path, name, *call(name))
     assert (engine.last_report.tiles_resumed, zlib.crc32(got + 0)) == (tiles, checksum)
-    assert name == "parts" or np.all((got == expected) | (got == MARK))
-    assert os.listdir(tmp_path) == ["c.npy"]
+
+
+def test_a_plan_that_wider_padding_takes_over_its_limit_resumes_within_it(limited, tmp_path):
+    """It filled 3 MiB with rows padded to 16 bytes, and these rows are padded to 128."""
+    engine = limited(memory_limit="3MiB")
+    operands = ramp(710, 537).astype("f2"), ramp(537, 1201).astype("f2")
+    got = resumed(engine, tmp_path, "float16", "matmul", operands, {})
+    report = engine.last_report
+    marked = (8 * 128 + 70) * 304  # one of the tiles is in the last row, which is short
+    assert (report.tiles_resumed, np.sum(got == MARK)) == (9, marked)
+    assert report.peak_bytes <= 3 * 2**20
