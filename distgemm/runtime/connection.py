@@ -7,13 +7,14 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import dask
 from distributed import Client
+from distributed.comm.core import CommClosedError
 
 from distgemm.errors import BackendUnavailable, InvalidInput
 from distgemm.runtime import credentials, gpus, scheduler_files, tls
@@ -159,20 +160,27 @@ def _client(address: Any, security: Any, cleanup: contextlib.ExitStack) -> Clien
         raise BackendUnavailable(
             f"no Dask scheduler answers at {address}: {error}; check the address, and that it runs"
         ) from None
+    # Dask logs a traceback for a message on its way to a dead scheduler. The job says so itself.
+    cleanup.enter_context(_unlogged("distributed.batched", CommClosedError))
     cleanup.callback(_close, client)
     send_at_once(client.scheduler_comm)
     return client
 
 
 def _close(client: Client) -> None:
-    def matters(record: logging.LogRecord) -> bool:
-        """Dask logs a traceback when closing ends its attempt to reach a dead scheduler."""
-        return not record.exc_info or record.exc_info[0] is not asyncio.CancelledError
+    # Closing cancels an attempt to reach a dead scheduler, and a frozen one never answers.
+    with _unlogged("distributed.client", asyncio.CancelledError), contextlib.suppress(TimeoutError):
+        client.close(timeout=_CLOSE_SECONDS)
 
-    log = logging.getLogger("distributed.client")
+
+@contextlib.contextmanager
+def _unlogged(logger: str, kind: type[BaseException]) -> Iterator[None]:
+    def matters(record: logging.LogRecord) -> bool:
+        return not record.exc_info or not isinstance(record.exc_info[1], kind)
+
+    log = logging.getLogger(logger)
     log.addFilter(matters)
     try:
-        with contextlib.suppress(TimeoutError):  # its scheduler may be frozen
-            client.close(timeout=_CLOSE_SECONDS)
+        yield
     finally:
         log.removeFilter(matters)

@@ -134,7 +134,9 @@ class _Reader:
         for lines in self._batches():
             batches.append(self._parse(lines, dtype))
             numbers.append(self._done + 1 + np.arange(len(lines)))
-            if len(batches[-1]) < len(lines):
+            if not len(batches[-1]):
+                numbers[-1] = numbers[0]
+            elif len(batches[-1]) < len(lines):
                 numbers[-1] = numbers[-1][list(map(_has_data, lines))]
             if found + len(batches[-1]) > count:
                 self._refuse(numbers[-1][count - found], f"the header gives only {count} entries")

@@ -44,6 +44,22 @@ def test_a_script_without_a_main_guard_keeps_its_environment(tmp_path):
     assert os.listdir(tmp_path) == ["script.py"]
 
 
+def test_a_message_that_the_scheduler_dies_before_leaves_no_traceback(tmp_path):
+    code = """
+        import psutil, distgemm as dg
+
+        async def lose(stream):
+            stream.send({"op": "heartbeat-client"})
+            psutil.Process().children()[0].kill()
+            stream.comm.abort()
+            await stream.stopped.wait()
+
+        with dg.Engine(backend="cpu", workers=1) as engine:
+            engine.client.sync(lose, engine.client.scheduler_comm)
+    """
+    assert "Traceback" not in output_of(python(code, tmp_path, cwd=tmp_path))[1]
+
+
 def test_a_signal_handler_can_close_the_engine_in_mid_call(tmp_path):
     code = """
         import signal, sys, numpy as np, distgemm as dg
