@@ -7,6 +7,7 @@ import collections
 import contextlib
 import itertools
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,10 @@ os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
 # Several clusters are idle at any time, and their timers would take a quarter of a core.
 os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "500ms"
 os.environ["DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL"] = "5s"
+# Under `&` or nohup, programs would inherit that these are ignored. They do not inherit a handler.
+for number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_addoption(parser):

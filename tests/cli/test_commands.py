@@ -192,12 +192,7 @@ def test_bad_input_exits_with_2(line, message):
 def test_a_stopped_or_failed_job_keeps_the_old_output(cluster, tmp_path, fault, status):
     np.save("a.npy", np.ones((2000, 2000)))
     line = f"matmul a.npy a.npy -o b.npy --memory-limit 128KiB --tasks 1000 {cluster}"
-    with subprocess.Popen(
-        command(line),
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(fault or signal.SIGINT, signal.SIG_DFL),  # may be ignored
-    ) as process:
+    with subprocess.Popen(command(line), stderr=subprocess.PIPE, text=True) as process:
         wait_until(lambda: any(p.stat().st_blocks > 64 for p in tmp_path.glob(".*.partial")))
         if fault is None:
             os.truncate("a.npy", 200)
