@@ -23,6 +23,7 @@ class Assignment:
     memory_bytes: int  # the limit, which reused memory must keep too
     part: int = 0  # of the sum
     journaled: bool = False  # whether the client wants to hear of each tile once it is written
+    shrunk: bool = False  # whether `cuts` has fewer slots than the plan, for a smaller worker
 
     def boxes(self, numbers: range) -> Iterator[Box]:
         """Of the output."""

@@ -205,7 +205,7 @@ class Pipeline:
                 raise self._blamed(order, workspace.cuts, cause) from None
             sync()
             usage = _usage(site, task.kernel_seconds, task.traffic_bytes, self._memory.nbytes)
-            shrunk = workspace.cuts.portion is not None or self._terms_of(order).shortages > 0
+            shrunk = order.shrunk or workspace.shrunk or self._terms_of(order).shortages > 0
             native = len(task.native_tiles - deliveries.doubted)
             return replace(usage, shrunk=shrunk, native=native), sorted(deliveries.doubted)
 

@@ -235,7 +235,8 @@ def _fitted(order: Order, memory_bytes: float) -> Order | None:
         return order
     for cuts in (order.cuts, *slots.leaner(order.cuts)):
         if cuts.workspace_bytes <= memory_bytes:
-            return replace(order, cuts=cuts, memory_bytes=int(memory_bytes))
+            shrunk = cuts is not order.cuts
+            return replace(order, cuts=cuts, memory_bytes=int(memory_bytes), shrunk=shrunk)
     return None
 
 

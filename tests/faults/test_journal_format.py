@@ -72,3 +72,4 @@ def test_a_plan_that_wider_padding_takes_over_its_limit_resumes_within_it(limite
     marked = (8 * 128 + 70) * 304  # one of the tiles is in the last row, which is short
     assert (report.tiles_resumed, np.sum(got == MARK)) == (9, marked)
     assert report.peak_bytes <= 3 * 2**20
+    assert report.tasks_shrunk and not report.retries

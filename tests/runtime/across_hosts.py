@@ -253,6 +253,7 @@ def test_a_slow_worker_does_less_and_one_that_joins_with_less_memory_helps(netwo
         }
         assert 0 < len(by_worker[slow]) < len(by_worker[fast]) / 2
         assert 0 < max(usage.peak_bytes for usage in by_worker[newcomer()]) <= planned // 2
+        assert job.report.tasks_shrunk == len(by_worker[newcomer()])
     host.kill()
     wait_until(lambda: len(client.nthreads()) == 2)
 
