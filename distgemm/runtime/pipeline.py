@@ -205,9 +205,9 @@ class Pipeline:
                 raise self._blamed(order, workspace.cuts, cause) from None
             sync()
             usage = _usage(site, task.kernel_seconds, task.traffic_bytes, self._memory.nbytes)
-            shrunk = order.shrunk or workspace.shrunk or self._terms_of(order).shortages > 0
             native = len(task.native_tiles - deliveries.doubted)
-            return replace(usage, shrunk=shrunk, native=native), sorted(deliveries.doubted)
+            usage = replace(usage, shrunk=workspace.shrunk, native=native)
+            return usage, sorted(deliveries.doubted)
 
     def _terms_of(self, order: Assignment) -> _Terms:
         with self._changed:

@@ -65,7 +65,7 @@ class Workspace:
     def __init__(self, assignment: Assignment, cuts: Cuts, memory: Array, stages: Stages) -> None:
         """`cuts` are the assignment's, or the same in less memory."""
         self.job, self.part, self.cuts, used = assignment.job, assignment.part, cuts, 0
-        self.shrunk = cuts is not assignment.cuts
+        self.shrunk = assignment.shrunk or cuts is not assignment.cuts
         self.computing = False  # whether the compute thread is within a step
         self._empty = itertools.count()
         self.stop = threading.Event()
