@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
 
 from distgemm.chunks import Chunks
 from distgemm.geometry import Box, Shape, ceil_div, round_up
@@ -205,6 +206,19 @@ class Cuts:
             + sum(map(aligned, self.check_buffers))
             + self.checked * self.output_slots * ALIGNMENT_BYTES  # for their verdicts
         )
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "Cuts"], tuple[bytes]]:
+        """Jobs repeat their cuts, so each end of a task's way converts them only once."""
+        return _restored, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps([getattr(self, field.name) for field in fields(self)])
+
+
+@lru_cache(maxsize=8)
+def _restored(pickled: bytes) -> Cuts:
+    return Cuts(*pickle.loads(pickled))
 
 
 def aligned(size: int) -> int:

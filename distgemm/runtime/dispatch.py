@@ -14,7 +14,7 @@ from distgemm.runtime.crew import Crew
 from distgemm.runtime.errands import run_task
 
 _FETCH_SECONDS = 0.3
-_REPORT_SECONDS = 5.0
+_WATCH_SECONDS = 3.0
 # Dask's work on a task that has a head start would take the GIL just when its first steps need it.
 _LEAD_SECONDS = 0.008
 _MOST_BEHIND = 32  # Dask's tasks, beyond which no further one gets a head start
@@ -90,12 +90,14 @@ class Dispatch:
     def end(self, attempt: Attempt, succeeded: bool) -> None:
         """Whatever more is heard of it does not count."""
         del self.flying[attempt.number], self._crew.writing[attempt.number]
-        self._crew.link.soon(self._drop_later if succeeded else self._drop, attempt)
+        if not succeeded:  # `_watch` sees to the others, so that a job ends without waking the loop
+            self._crew.link.soon(self._drop, attempt)
 
     # Dask's client does its work on an event loop, so its futures are handled there.
 
     def _submit(self, attempt: Attempt) -> None:
         attempt.waiter = self._crew.link.start(self._await(attempt))
+        self._watch(attempt, attempt.waiter, overdue=False)
 
     async def _await(self, attempt: Attempt) -> None:
         task, future = attempt.task, None
@@ -120,11 +122,14 @@ class Dispatch:
         if future is not None:
             future.release()
 
-    def _drop_later(self, attempt: Attempt) -> None:
+    def _watch(self, attempt: Attempt, waiter: "asyncio.Task[None]", overdue: bool) -> None:
         """Dask would wait for ever for a task whose worker dies just after telling the client."""
-        if attempt.waiter is not None:
-            timer = asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._drop, attempt)
-            attempt.waiter.add_done_callback(lambda _: timer.cancel())
+        if overdue:
+            self._drop(attempt)
+            return
+        loop, ended = asyncio.get_running_loop(), attempt.number not in self.flying
+        timer = loop.call_later(_WATCH_SECONDS, self._watch, attempt, waiter, ended)
+        waiter.add_done_callback(lambda _: timer.cancel())
 
     @staticmethod
     def _drop(attempt: Attempt) -> None:

@@ -125,3 +125,29 @@ def test_a_dead_or_frozen_scheduler_fails_the_job_and_leaves_no_process(tmp_path
             pytest.fail("a job ran without a scheduler")
     assert not out.exists()
     wait_until(lambda: not alive(family), 20)
+
+
+def test_a_task_is_given_up_only_after_it_has_ended_without_dask_hearing(mortal, monkeypatch):
+    def slow_and_then_mute(on):
+        from distgemm.runtime.attempts import Attempts
+
+        def run(self, *arguments):
+            time.sleep(0.5)
+            return Attempts.own[0](self, *arguments)
+
+        def outcome(self, attempt, is_wanted):
+            Attempts.own[1](self, attempt, is_wanted)
+            while is_wanted():
+                time.sleep(0.02)
+
+        Attempts.own = getattr(Attempts, "own", (Attempts.run, Attempts.outcome))
+        Attempts.run, Attempts.outcome = (run, outcome) if on else Attempts.own
+
+    monkeypatch.setattr("distgemm.runtime.dispatch._WATCH_SECONDS", 0.1)
+    mortal.client.run(slow_and_then_mute, True)
+    try:
+        assert np.all(mortal.matmul(np.ones((8, 8)), np.ones((8, 8))) == 8)
+        assert not mortal.last_report.retries
+        wait_until(lambda: not mortal._crew.link.waiters, 10)
+    finally:
+        mortal.client.run(slow_and_then_mute, False)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -157,3 +158,12 @@ def test_tiles_follow_the_pieces_of_a_resident_batch(count):
     op = matmul(spec, spec)
     tiling = plan_for(op, None, hardware(), 1, locations).tiling
     assert all(len(list(pieces.meetings(tiling.box(n)))) == 1 for n in range(tiling.count))
+
+
+def test_cuts_that_are_sent_again_are_converted_once():
+    cuts = make_plan(square(8192), hardware()).cuts
+    first, second = (pickle.loads(pickle.dumps(cuts)) for _ in range(2))
+    assert first == cuts
+    assert first is second
+    for changed in (replace(cuts, checked=True), replace(first, output_slots=9)):
+        assert pickle.loads(pickle.dumps(changed)) == changed != cuts
