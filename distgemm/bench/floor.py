@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cupy
@@ -63,22 +65,31 @@ def measure_link() -> Link:
 
 def resident_product(a: HostArray, b: HostArray) -> tuple[float, HostArray]:
     """The best time of one cuBLAS call on the whole problem, and its result."""
-    seconds, out = product_on_gpu(cupy.asarray(a), cupy.asarray(b))
+    with closing(BareProduct(cupy.asarray(a), cupy.asarray(b))) as product:
+        seconds, out = product.best()
     return seconds, out.get()
 
 
-def product_on_gpu(left: Any, right: Any) -> tuple[float, Any]:
-    out = cupy.empty((*left.shape[:-1], right.shape[-1]), left.dtype)
-    workspace, stream = cupy.empty(32 * MiB, np.uint8), CudaStream()
-    cublas = Cublas(stream.raw.ptr)
-    try:
-        cublas.set_workspace(workspace)
-        seconds = best_seconds(
-            lambda: cublas.multiply(out, left, right, False, "full"), stream.raw.ptr
-        )
-    finally:
-        cublas.close()
-    return seconds, out
+class BareProduct:
+    """One cuBLAS call on operands that are on the GPU."""
+
+    def __init__(self, left: Any, right: Any) -> None:
+        self._out = cupy.empty((*left.shape[:-1], right.shape[-1]), left.dtype)
+        self._workspace, self._stream = cupy.empty(32 * MiB, np.uint8), CudaStream()
+        self._cublas = Cublas(self._stream.raw.ptr)
+        self._cublas.set_workspace(self._workspace)
+        self._queue = partial(self._cublas.multiply, self._out, left, right, False, "full")
+
+    def best(self) -> tuple[float, Any]:
+        return best_seconds(self._queue, self._stream.raw.ptr), self._out
+
+    def __call__(self) -> Any:
+        self._queue()
+        self._stream.raw.synchronize()
+        return self._out
+
+    def close(self) -> None:
+        self._cublas.close()
 
 
 def best_seconds(work: Callable[[], object], stream: int = 0) -> float:

@@ -4,6 +4,7 @@ The operands are made and checked on the GPU, because the host would take minute
 """
 
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -58,16 +59,24 @@ def _work(row: Row, shape: Shape) -> str:
 
 def _even(engine: Engine, bench: Bench, row: Row, shape: Shape) -> Timing:
     arrays, record = _prepared(bench, row, shape)
-    peer = record.best("cuBLAS, resident", floor.product_on_gpu(*arrays))
+    peer, looped = _by_cublas(record, arrays)
     job = partial(record.job, engine=engine, op="matmul", operands=_put(engine, arrays), keep=True)
     ours = job("distgemm, resident", precision=row.precision)
     record.compare(ours, peer, row.target)
+    record.compare(ours, looped)
     record.compare_with_plan(ours)
     if row.precision == "emulated" and peer.error and ours.error:
         record.note(ours, "cuBLAS's error", peer.error / ours.error, _ERROR_TARGET)
     peers.free_cupy_memory()
     record.compare(job("distgemm, verify", precision=row.precision, verify=True), ours)
     return ours
+
+
+def _by_cublas(record: Recorder, arrays: list[Any]) -> tuple[Timing, Timing]:
+    """At its best, and timed as a job is, in which a GPU can reach its power limit."""
+    with closing(floor.BareProduct(*arrays)) as product:
+        best = record.best("cuBLAS, resident", product.best())
+        return best, record.time("cuBLAS, in a loop", product)
 
 
 def _ragged(engine: Engine, bench: Bench, row: Row, shape: Shape, even: Timing) -> None:
