@@ -20,7 +20,7 @@ from distgemm.planning.search import best_cuts
 from distgemm.units import format_bytes, format_count, format_seconds, format_shape
 
 MOST_TASKS = 1_000_000
-_CLIENT_SECONDS = 3e-3  # to check a call, offer its operands and wind it up
+_CLIENT_SECONDS = 1e-3  # to check a call, offer its operands and wind it up
 _LEAST_WORKER_SECONDS = 0.01  # a worker is not worth waking for less
 # A worker's share becomes this many tasks, as far as that keeps their length within the bounds.
 _TASKS_PER_WORKER = 50

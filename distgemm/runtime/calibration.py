@@ -22,6 +22,7 @@ _COPY_BYTES = 16 * MiB
 _REPEATS = 2
 _SUSTAINED = 0.85  # on real data, tensor cores draw more power and run slower than on ones
 _HOST_BYTES_PER_SECOND = 40e9  # which ever more copying threads approach, on the hosts measured
+_STAGING_GAIN = {"cpu": 1.0, "cuda": 1.4}  # of storage/streaming.py, which the CUDA extras enable
 
 
 def measure(name: str, backend: Backend, calculator: Calculator, copy_threads: int) -> Rates:
@@ -50,7 +51,7 @@ def measure(name: str, backend: Backend, calculator: Calculator, copy_threads: i
         link, host = _copy_rates(backend, stream, memory[:_COPY_BYTES], _CALLS[name])
     finally:
         backend.free(memory)
-    staging = 1 / (1 / (host * copy_threads) + 1 / _HOST_BYTES_PER_SECOND)
+    staging = _STAGING_GAIN[name] / (1 / (host * copy_threads) + 1 / _HOST_BYTES_PER_SECOND)
     return Rates(half, single, double, link, staging)
 
 
