@@ -148,14 +148,15 @@ def test_history_is_bounded(monkeypatch):
     monkeypatch.setattr(boards, "_DETAIL_BYTES", 200_000)
     board, numbers, sizes = Board(), itertools.count(), []
     board.most_ended = 50
-    tracemalloc.start()
+    own = tracemalloc.Filter(True, __file__, all_frames=True)  # Dask's threads allocate too
+    tracemalloc.start(8)
     for _ in range(3):
         for number in itertools.islice(numbers, 100):
             for at, event in made_up(f"j{number}", 2, [1], start=10.0 * number):
                 moved = replace(event, worker=f"w{number}") if hasattr(event, "worker") else event
                 board.hear(moved, at, "client")
             board.roll_call({}, ["client"], at)
-        sizes.append(tracemalloc.get_traced_memory()[0])
+        sizes.append(sum(x.size for x in tracemalloc.take_snapshot().filter_traces([own]).traces))
     tracemalloc.stop()
     assert sizes[2] < 1.1 * sizes[1] and len(board.ended) == 50 and len(board.workers) <= 64
     assert board.detail("j0", at) is None and board.detail("j250", at)["tiles"] is None
