@@ -196,7 +196,7 @@ class Cuts:
     def slot_bytes(self, port: int) -> int:
         return aligned(self.footprint.panels[port]) + aligned(self.footprint.prepared[port])
 
-    @property
+    @cached_property
     def workspace_bytes(self) -> int:
         return (
             sum(slots * self.slot_bytes(port) for port, slots in enumerate(self.panel_slots))
