@@ -1,7 +1,9 @@
-"""Keeps one broken TLS connection from breaking the others of its process.
+"""Makes a broken TLS connection fail by itself, and with an error that Dask expects.
 
 Python leaves some of OpenSSL's errors in the thread's queue, above all with OpenSSL 3.4 and later.
 They are then reported for whichever connection is used next (CPython issue 148594).
+
+Tornado raises a ValueError if the peer hangs up just before the handshake, as a dying process can.
 """
 
 import contextlib
@@ -10,18 +12,28 @@ import ssl
 from collections.abc import Callable
 from typing import Any
 
-from tornado.iostream import SSLIOStream
+from tornado.iostream import IOStream, SSLIOStream, StreamClosedError
 
 
 @functools.cache
 def protect_connections() -> None:
     for name in ("read_from_fd", "write_to_fd"):
         setattr(SSLIOStream, name, _twice(getattr(SSLIOStream, name)))
+    IOStream.start_tls = _if_open(IOStream.start_tls)  # type: ignore[method-assign]
 
 
 def dask_setup(_: Any) -> None:
     """For Dask's --preload."""
     protect_connections()
+
+
+def _if_open(method: Callable[..., Any]) -> Callable[..., Any]:
+    def start(stream: IOStream, *arguments: Any, **options: Any) -> Any:
+        if stream.closed():
+            raise StreamClosedError(stream.error)
+        return method(stream, *arguments, **options)
+
+    return start
 
 
 def _twice(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -1,15 +1,21 @@
 """The embedded cluster, as scripts and notebooks meet it."""
 
+import asyncio
 import json
 import os
+import select
+import socket
+import ssl
+import struct
 
 import psutil
 import pytest
 import threadpoolctl
 from dask.system import cpu_count
+from distributed.comm.tcp import TLSConnector
 
 import distgemm as dg
-from distgemm.runtime import gpus
+from distgemm.runtime import gpus, tls
 from tests.faults.jobs import alive
 from tests.support import BACKEND, WORKERS, output_of, python, wait_until
 
@@ -117,3 +123,24 @@ def test_auto_warns_of_a_gpu_that_it_cannot_use(monkeypatch):
         engine = dg.Engine(workers=1)
     with engine:
         assert (engine.backend, engine.matmul([2], [3])) == ("cpu", 6)
+
+
+@pytest.mark.parametrize("resets", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_peer_that_dies_before_the_handshake_gives_an_error_that_dask_expects(turns, resets):
+    """The peer hangs up so many turns of the event loop after the connection is made."""
+
+    async def connect(server):
+        address, context = f"127.0.0.1:{server.getsockname()[1]}", ssl.create_default_context()
+        attempt = asyncio.ensure_future(TLSConnector().connect(address, ssl_context=context))
+        while not select.select([server], [], [], 0)[0]:
+            await asyncio.sleep(0)
+        with server.accept()[0] as peer:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+        await attempt
+
+    tls.protect_connections()
+    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(OSError):
+        asyncio.run(connect(server))
