@@ -7,6 +7,7 @@
 //   RAGGED            whether b ends within a block, whose other rows then count as zero
 
 #include "elements.cuh"
+#include "segment.cuh"
 
 // `out` and `b` have rows of `width` elements, a multiple of 8. Blocks are stored by rows.
 struct Arguments {
@@ -14,15 +15,9 @@ struct Arguments {
   unsigned count, rows, b_rows, width, add;
 };
 
-struct Segment {
-  int row, start, length;
-};
-
 constexpr int THREADS = 32 * WM * WN, PARTS = BLOCK / TM, CHUNKS = BLOCK / TK;
 constexpr int DOWN = TM / WM / 16, ACROSS = TN / WN / 8;  // a warp's 16 x 8 fragments
 constexpr int A_BYTES = 2 * TM * TK, STAGE_BYTES = A_BYTES + 2 * TK * TN;
-
-#define INLINE __device__ __forceinline__
 
 // Where a 16-byte word of a row lies in a stage. Words trade places within 128 bytes, which puts
 // the eight rows of an ldmatrix in different banks. Padded rows would do that too, but a copy that

@@ -15,7 +15,7 @@ struct Arguments {
 };
 
 template <int BYTES>
-__device__ __forceinline__ void move(i64 target, i64 source) {
+INLINE void move(i64 target, i64 source) {
   typedef typename Sized<BYTES>::Type Word;
   at<Word>(target) = at<Word>(source);
 }

@@ -1,6 +1,8 @@
 // Finding, loading and storing the elements of strided arrays of any type. No other headers: hosts
 // may have NVRTC without a toolkit. launch.py packs the structs and numbers the types.
 
+#define INLINE __device__ __forceinline__
+
 typedef long long i64;
 typedef unsigned long long u64;
 
@@ -20,7 +22,7 @@ template <> struct Sized<16> { typedef uint4 Type; };
 struct Divisor {
   unsigned value, multiplier, shift;
 
-  __device__ __forceinline__ unsigned quotient(unsigned n) const {
+  INLINE unsigned quotient(unsigned n) const {
     return (u64(__umulhi(n, multiplier)) + n) >> shift;
   }
 };
@@ -39,13 +41,13 @@ struct Walk {
 
   // Finds this thread's first element, and returns how many it has, of at most MOST.
   template <int MOST>
-  __device__ __forceinline__ int locate(unsigned (&offset)[OPERANDS]) const {
+  INLINE int locate(unsigned (&offset)[OPERANDS]) const {
     return locate<MOST>(offset, blockIdx.x * blockDim.x + threadIdx.x);
   }
 
   // The same for the thread of any number.
   template <int MOST>
-  __device__ __forceinline__ int locate(unsigned (&offset)[OPERANDS], unsigned rest) const {
+  INLINE int locate(unsigned (&offset)[OPERANDS], unsigned rest) const {
     unsigned along = 0;
     if (rest >= threads) return 0;
 #pragma unroll
@@ -67,11 +69,11 @@ struct Walk {
 };
 
 template <typename T>
-__device__ __forceinline__ T& at(i64 address) {
+INLINE T& at(i64 address) {
   return *reinterpret_cast<T*>(address);
 }
 
-__device__ __forceinline__ i64 load_integer(i64 address, int type) {
+INLINE i64 load_integer(i64 address, int type) {
   switch (type) {
     case I8: return at<signed char>(address);
     case U8: return at<unsigned char>(address);
@@ -84,7 +86,7 @@ __device__ __forceinline__ i64 load_integer(i64 address, int type) {
   }
 }
 
-__device__ __forceinline__ void store_integer(i64 address, int type, u64 value) {
+INLINE void store_integer(i64 address, int type, u64 value) {
   switch (type) {
     case I8: case U8: at<unsigned char>(address) = value; break;
     case I16: case U16: at<unsigned short>(address) = value; break;
@@ -95,26 +97,26 @@ __device__ __forceinline__ void store_integer(i64 address, int type, u64 value) 
 }
 
 // Conversions and sums are in PTX because CuPy compiles with -ftz=true, which would flush subnormals.
-__device__ __forceinline__ double widened(float value) {
+INLINE double widened(float value) {
   double wide;
   asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
   return wide;
 }
 
-__device__ __forceinline__ float narrowed(double value) {
+INLINE float narrowed(double value) {
   float narrow;
   asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(value));
   return narrow;
 }
 
-__device__ __forceinline__ float added(float x, float y) {
+INLINE float added(float x, float y) {
   asm("add.rn.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
 }
 
 // Two neighbours as F16 or BF16, from Ampere on.
 template <int HALF>
-__device__ __forceinline__ unsigned rounded(const float* pair) {
+INLINE unsigned rounded(const float* pair) {
   unsigned bits;
   if (HALF == F16) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair[1]), "f"(pair[0]));
@@ -125,7 +127,7 @@ __device__ __forceinline__ unsigned rounded(const float* pair) {
 }
 
 // For the types that float32 holds exactly.
-__device__ __forceinline__ float load_single(i64 address, int type) {
+INLINE float load_single(i64 address, int type) {
   switch (type) {
     case F16: {
       float value;
@@ -138,7 +140,7 @@ __device__ __forceinline__ float load_single(i64 address, int type) {
   }
 }
 
-__device__ __forceinline__ Complex load_float(i64 address, int type) {
+INLINE Complex load_float(i64 address, int type) {
   switch (type) {
     case F16: case BF16: case F32: return {widened(load_single(address, type)), 0};
     case F64: return {at<double>(address), 0};
@@ -150,7 +152,7 @@ __device__ __forceinline__ Complex load_float(i64 address, int type) {
 }
 
 // Rounding to odd on the way through float32 makes the two roundings equal to one.
-__device__ __forceinline__ unsigned short to_bfloat16(double value) {
+INLINE unsigned short to_bfloat16(double value) {
   if (value != value) return 0x7fc0;
   float truncated;
   asm("cvt.rz.f32.f64 %0, %1;" : "=f"(truncated) : "d"(value));
@@ -158,7 +160,7 @@ __device__ __forceinline__ unsigned short to_bfloat16(double value) {
   return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
 
-__device__ __forceinline__ void store_float(i64 address, int type, Complex value) {
+INLINE void store_float(i64 address, int type, Complex value) {
   switch (type) {
     case F16: {
       unsigned short bits;

@@ -17,8 +17,8 @@ struct Arguments {
 // Calls visit(u, address, type) for each element of one operand's run. For the COMMON types, `type`
 // is a constant there, and so the loads of a run overlap. Past `count`, the last element repeats.
 template <int... COMMON, typename Scalars, typename Visit>
-__device__ __forceinline__ void each(const Arguments<Scalars>& a, int operand,
-                                     const unsigned (&offset)[OPERANDS], int count, Visit visit) {
+INLINE void each(const Arguments<Scalars>& a, int operand,
+                 const unsigned (&offset)[OPERANDS], int count, Visit visit) {
   const auto all = [&](int type) {
 #pragma unroll
     for (int u = 0; u < RUN; ++u) {

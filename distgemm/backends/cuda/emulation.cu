@@ -11,7 +11,7 @@ struct Line {
 constexpr int TOP = 127 + 14;  // scaling takes a line's exponent to this
 constexpr float FAINT = 0x1p-12f, LOW_SCALE = 0x1p11f;
 
-__device__ __forceinline__ double scaled(float value, int power) {
+INLINE double scaled(float value, int power) {
   return widened(value) * __hiloint2double((1023 + power) << 20, 0);
 }
 
@@ -24,8 +24,7 @@ struct Factor {
   Walk<3, 32> walk;
 };
 
-__device__ __forceinline__ void load_run(const Factor& a, unsigned offset, int count,
-                                         float (&value)[LINE_RUN]) {
+INLINE void load_run(const Factor& a, unsigned offset, int count, float (&value)[LINE_RUN]) {
 #pragma unroll
   for (int u = 0; u < LINE_RUN; ++u) {
     value[u] = u < count ? at<float>(a.x + (offset + u * a.walk.jump[X])) : 0;
@@ -89,7 +88,7 @@ struct Run {
   Line left[RUN], right[RUN];
   i64 out[RUN];
 
-  __device__ __forceinline__ Run(const Product& a) {
+  INLINE Run(const Product& a) {
     unsigned offset[OPERANDS];
     count = a.walk.locate<RUN>(offset);
     if (!count) return;

@@ -12,7 +12,7 @@ union Pack {
   Sized<WORD * PACK>::Type whole;
 };
 
-__device__ __forceinline__ Word padding_of(const Arguments& a) {
+INLINE Word padding_of(const Arguments& a) {
   union {
     Word word;
     unsigned char byte[WORD];

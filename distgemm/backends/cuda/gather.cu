@@ -15,8 +15,6 @@ template <> struct Wide<C128> { typedef Complex Type; };
 
 typedef Wide<SUM_TYPE>::Type Sum;
 
-#define INLINE __device__ __forceinline__
-
 INLINE void load(float& to, i64 address, int type) { to = load_single(address, type); }
 INLINE void load(double& to, i64 address, int type) { to = load_float(address, type).re; }
 INLINE void load(Complex& to, i64 address, int type) { to = load_float(address, type); }

@@ -1,7 +1,5 @@
 // The instructions of sm_90a that a pipelined matrix product needs. Addresses of 32 bits are in
-// shared memory.
-
-#define INLINE __device__ __forceinline__
+// shared memory. Include it after elements.cuh.
 
 // A barrier has 8 bytes. Its phase ends once `count` arrivals, and all expected bytes, have come.
 INLINE void make_barrier(unsigned barrier, unsigned count) {

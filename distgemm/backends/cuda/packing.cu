@@ -8,7 +8,7 @@ union Word {
   uint4 whole;
 };
 
-__device__ __forceinline__ uint4 read_word(i64 first, unsigned stride, int channels) {
+INLINE uint4 read_word(i64 first, unsigned stride, int channels) {
   Word word;
 #pragma unroll
   for (int e = 0; e < 8; ++e) {

@@ -15,14 +15,14 @@ constexpr int RE = LANES > 1, IM = LANES - 1;
 struct Sum {
   Lane lane[LANES];
 
-  __device__ __forceinline__ void operator+=(const Sum& other) {
+  INLINE void operator+=(const Sum& other) {
 #pragma unroll
     for (int l = 0; l < LANES; ++l) lane[l] += other.lane[l];
   }
 };
 
 // The product of two values, and of their sizes.
-__device__ __forceinline__ Sum operator*(const Sum& x, const Sum& y) {
+INLINE Sum operator*(const Sum& x, const Sum& y) {
   Sum product;
 #pragma unroll
   for (int l = 0; l < LANES; ++l) product.lane[l] = x.lane[l] * y.lane[l];
@@ -33,7 +33,7 @@ __device__ __forceinline__ Sum operator*(const Sum& x, const Sum& y) {
   return product;
 }
 
-__device__ __forceinline__ Sum element(i64 address, bool conjugate) {
+INLINE Sum element(i64 address, bool conjugate) {
   Sum x;
   if (LANES == 1) {
     x.lane[0] = load_integer(address, TYPE);
@@ -47,7 +47,7 @@ __device__ __forceinline__ Sum element(i64 address, bool conjugate) {
 }
 
 // The sum over `parts` threads that lie `apart`, in a fixed order. The first of them gets it.
-__device__ __forceinline__ Sum total(Sum own, unsigned part, unsigned parts, unsigned apart) {
+INLINE Sum total(Sum own, unsigned part, unsigned parts, unsigned apart) {
   __shared__ Sum sums[THREADS];
   for (unsigned half = parts / 2; half; half /= 2) {
     sums[threadIdx.x] = own;
@@ -69,18 +69,18 @@ struct Arguments {
   Walk<OPERANDS, 32> walk;  // over the rows
 };
 
-__device__ __forceinline__ u64 mixed(u64 word) {
+INLINE u64 mixed(u64 word) {
   word = (word ^ word >> 31) * 0x9e3779b97f4a7c15;
   return word ^ word >> 29;
 }
 
-__device__ __forceinline__ u64 bits_of(u64 lane) { return lane; }
-__device__ __forceinline__ u64 bits_of(double lane) { return __double_as_longlong(lane); }
+INLINE u64 bits_of(u64 lane) { return lane; }
+INLINE u64 bits_of(double lane) { return __double_as_longlong(lane); }
 
 // Calls finish(sum, address of the row's sums, its number) for each row. Returns a digest of the
 // elements that this thread has read.
 template <bool DIGEST, typename Finish>
-__device__ __forceinline__ u64 each_row(const Arguments& a, Finish finish) {
+INLINE u64 each_row(const Arguments& a, Finish finish) {
   const unsigned across = THREADS / a.parts;
   const unsigned part = a.interleaved ? threadIdx.x % a.parts : threadIdx.x / across;
   const unsigned own = a.interleaved ? threadIdx.x / a.parts : threadIdx.x % across;
@@ -125,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) project(const __grid_const
   });
 }
 
-__device__ __forceinline__ bool is_finite(const Sum& sum) {
+INLINE bool is_finite(const Sum& sum) {
   bool all = true;
 #pragma unroll
   for (int l = 0; l < LANES; ++l) all &= (bits_of(sum.lane[l]) >> 52 & 0x7ff) != 0x7ff;

@@ -3,13 +3,10 @@
 //   RUN   elements that share a thread's segment and slot
 
 #include "elements.cuh"
+#include "segment.cuh"
 
 // A thread's segment and slot are found as if they were offsets.
 enum Operand { BATCH, OTHER, SEGMENT, SLOT, OPERANDS };
-
-struct Segment {
-  unsigned row, start, length;
-};
 
 struct Arguments {
   i64 batch, other, segments, columns;  // `columns` may be 0

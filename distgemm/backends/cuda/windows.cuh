@@ -26,6 +26,6 @@ struct Arguments {
 };
 
 // Negative places wrap around, and so lie beyond any length.
-__device__ __forceinline__ unsigned first_place(const Axis& axis, unsigned position) {
+INLINE unsigned first_place(const Axis& axis, unsigned position) {
   return axis.start + position * axis.stride.value;
 }
