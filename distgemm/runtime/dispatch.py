@@ -12,8 +12,10 @@ from distgemm.errors import JobCancelled
 from distgemm.events import Usage
 from distgemm.runtime.crew import Crew
 from distgemm.runtime.errands import run_task
+from distgemm.runtime.link import begun
 
-_FETCH_SECONDS = 0.3
+_FETCH_SECONDS = 0.3  # ample for a worker that answers
+_FETCHES_AT_ONCE = 8  # each takes a connection to the scheduler
 _WATCH_SECONDS = 3.0
 # Dask's work on a task that has a head start would take the GIL just when its first steps need it.
 _LEAD_SECONDS = 0.008
@@ -68,7 +70,7 @@ class Attempt:
     more: bool  # whether further tasks are meant for its worker
     number: int = field(default_factory=itertools.count().__next__)
     waiter: "asyncio.Task[None] | None" = None
-    fetched: Any = None  # Dask's future, once its result is being fetched
+    fetching: bool = False  # whether its result has been asked for
 
 
 class Dispatch:
@@ -77,6 +79,7 @@ class Dispatch:
     def __init__(self, crew: Crew, name: str, news: News) -> None:
         self._crew, self._name, self._news = crew, name, news
         self.flying: dict[int, Attempt] = {}
+        self._room = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
     def send(self, attempt: Attempt, head_start: bool) -> None:
         crew, message = self._crew, (attempt.number, attempt.payload, attempt.spans)
@@ -112,15 +115,39 @@ class Dispatch:
                 workers=[attempt.worker],
                 priority=-task,
             )
-            await future.exception()
-            attempt.fetched = future
-            outcome = await future if attempt.number in self.flying else None
+            outcome = await self._result(attempt, future)
         except (Exception, asyncio.CancelledError) as error:
             outcome = error
         if outcome is not None and attempt.number in self.flying:
             self._news.put((attempt.number, outcome))
         if future is not None:
             future.release()
+
+    async def _result(self, attempt: Attempt, future: Any) -> Any:
+        """None if the attempt ends first.
+
+        Awaiting the future would fetch it in one request with other workers' results, and then a
+        silent worker would hold them all up.
+        """
+        while True:
+            await future.exception()
+            if attempt.number not in self.flying:
+                return None
+            if future.status in ("error", "cancelled"):
+                return await future  # which raises
+            attempt.fetching = True
+            if (reply := await self._fetch(future.key))["status"] == "OK":
+                return reply["data"][future.key]
+            await asyncio.sleep(_FETCH_SECONDS)  # the driver notices if the worker has gone
+
+    async def _fetch(self, key: object) -> Any:
+        """A request that is slow to be answered leaves its room to the next."""
+        with contextlib.ExitStack() as stack:
+            async with self._room:
+                reply = begun(self._crew.link.client.scheduler.gather(keys=[key]))
+                stack.callback(reply.cancel)
+                await asyncio.wait([reply], timeout=_FETCH_SECONDS)
+            return await reply
 
     def _watch(self, attempt: Attempt, waiter: "asyncio.Task[None]", overdue: bool) -> None:
         """Dask would wait for ever for a task whose worker dies just after telling the client."""
@@ -133,8 +160,9 @@ class Dispatch:
 
     @staticmethod
     def _drop(attempt: Attempt) -> None:
-        # Dask fetches results in shared requests. Cancelling one would fail all later ones.
-        if attempt.fetched is not None:  # and it logs an error if one is released meanwhile
-            asyncio.get_running_loop().call_later(_FETCH_SECONDS, attempt.fetched.release)
-        elif attempt.waiter is not None:
+        if attempt.waiter is None:
+            return
+        if attempt.fetching:  # Dask logs an error if the result is released meanwhile
+            asyncio.get_running_loop().call_later(_FETCH_SECONDS, attempt.waiter.cancel)
+        else:
             attempt.waiter.cancel()

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import threading
+import time
 
 import h5py
 import numpy as np
@@ -274,14 +275,42 @@ def test_a_worker_that_is_cut_off_costs_its_tasks_and_is_used_again(client, netw
     work, out = workload("gemm", tasks=60).in_files(network.directory), network.directory / "c.npy"
     with dg.Engine(client, BACKEND, memory_limit=LIMIT, silence_seconds=4) as engine:
         expected, link = work.bits(engine, out=out), f"link set v{host.ip.rpartition('.')[2]}"
+        everyone = set(client.nthreads())
         work.disturbed(engine, lambda _: ip(f"{link} down"), out=out)
         assert (np.load(out).tobytes(), bool(engine.last_report.retries)) == (expected, True)
         ip(f"{link} up")
-        wait_until(lambda: len(engine._crew.members(fresh=True)) == len(client.nthreads()), 100)
+        wait_until(lambda: set(engine._crew.members(fresh=True)) == everyone, 100)
         assert work.bits(engine, out=out) == expected
-        assert engine.last_report.workers == len(client.nthreads())
+        assert engine.last_report.workers == len(everyone)
     host.kill()
     wait_until(lambda: not any(f"//{host.ip}:" in address for address in client.nthreads()))
+
+
+def test_a_worker_that_freezes_with_a_result_holds_up_no_other(client, network):
+    def freeze_when_asked(dask_worker):
+        def get_data(comm, **arguments):
+            time.sleep(60 * os.path.exists(flag))
+            return dask_worker.get_data(comm, **arguments)
+
+        dask_worker.handlers["get_data"] = get_data
+
+    def pause():  # so that the client hears of several workers' tasks at once
+        open(flag, "w").close()
+        time.sleep(1)
+
+    host, flag = network.worker(), str(network.directory / "freeze")
+    host.join(client)
+    client.run(freeze_when_asked, workers=[a for a in client.nthreads() if f"//{host.ip}:" in a])
+    work, out = workload("gemm", tasks=60).in_files(network.directory), network.directory / "c.npy"
+    try:
+        with dg.Engine(client, BACKEND, memory_limit=LIMIT, silence_seconds=4) as engine:
+            expected, start = work.bits(engine, out=out), time.monotonic()
+            work.disturbed(engine, lambda _: client.run_on_scheduler(pause), out=out)
+            assert time.monotonic() - start < 30
+            assert (np.load(out).tobytes(), bool(engine.last_report.retries)) == (expected, True)
+    finally:
+        host.kill()
+        wait_until(lambda: not any(f"//{host.ip}:" in address for address in client.nthreads()))
 
 
 def test_workers_forget_a_client_that_is_killed_on_another_host(client, tmp_path):
