@@ -4,7 +4,6 @@ import asyncio
 import gc
 import json
 import os
-import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -223,19 +222,20 @@ def test_a_dropped_engine_closes_itself(engine):
 
 
 def test_cancelling_while_dask_fetches_a_result_spares_the_client(monkeypatch):
-    """Dask's fetches share one request, and all later ones fail if that is cancelled early."""
-    a, fetching = np.ones((64, 64)), threading.Event()
-    with dg.Engine(backend="cpu", workers=1) as engine:
-        fetch = engine.client._gather_remote
-
-        async def slow(*arguments):
-            fetching.set()
+    def slow_down(dask_scheduler):
+        async def gather(keys):
+            dask_scheduler.log_event("fetching", len(keys))
             await asyncio.sleep(1)
-            return await fetch(*arguments)
+            return await dask_scheduler.gather(keys)
 
-        monkeypatch.setattr(engine.client, "_gather_remote", slow)
+        dask_scheduler.handlers["gather"] = gather
+
+    a = np.ones((64, 64))
+    with dg.Engine(backend="cpu", workers=1) as engine:
+        engine.client.run_on_scheduler(slow_down)
         monkeypatch.setattr(Driver, "_hear", lambda *_: None)  # as for a worker on another host
         job = engine.submit("matmul", a, a, tasks=4)
-        assert fetching.wait(30)
+        wait_until(lambda: engine.client.get_events("fetching"))
         assert job.cancel()
         assert np.all(engine.matmul(a, a) == 64)
+        assert engine.client.submit(abs, -1).result(30) == 1
