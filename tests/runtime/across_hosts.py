@@ -282,8 +282,7 @@ def test_a_worker_that_is_cut_off_costs_its_tasks_and_is_used_again(client, netw
         wait_until(lambda: set(engine._crew.members(fresh=True)) == everyone, 100)
         assert work.bits(engine, out=out) == expected
         assert engine.last_report.workers == len(everyone)
-    host.kill()
-    wait_until(lambda: not any(f"//{host.ip}:" in address for address in client.nthreads()))
+    host.leave(client)
 
 
 def test_a_worker_that_freezes_with_a_result_holds_up_no_other(client, network):
@@ -300,7 +299,7 @@ def test_a_worker_that_freezes_with_a_result_holds_up_no_other(client, network):
 
     host, flag = network.worker(), str(network.directory / "freeze")
     host.join(client)
-    client.run(freeze_when_asked, workers=[a for a in client.nthreads() if f"//{host.ip}:" in a])
+    client.run(freeze_when_asked, workers=host.addresses(client))
     work, out = workload("gemm", tasks=60).in_files(network.directory), network.directory / "c.npy"
     try:
         with dg.Engine(client, BACKEND, memory_limit=LIMIT, silence_seconds=4) as engine:
@@ -309,8 +308,7 @@ def test_a_worker_that_freezes_with_a_result_holds_up_no_other(client, network):
             assert time.monotonic() - start < 30
             assert (np.load(out).tobytes(), bool(engine.last_report.retries)) == (expected, True)
     finally:
-        host.kill()
-        wait_until(lambda: not any(f"//{host.ip}:" in address for address in client.nthreads()))
+        host.leave(client)
 
 
 def test_workers_forget_a_client_that_is_killed_on_another_host(client, tmp_path):

@@ -90,8 +90,15 @@ class Host:
     def disk(self):
         return Path(f"/proc/{self.process.pid}/root{self._disk}")
 
+    def addresses(self, client):
+        return [address for address in client.nthreads() if f"//{self.ip}:" in address]
+
     def join(self, client):
-        wait_until(lambda: any(f"//{self.ip}:" in address for address in client.nthreads()), 100)
+        wait_until(lambda: self.addresses(client), 100)
+
+    def leave(self, client):
+        self.kill()
+        wait_until(lambda: not self.addresses(client))
 
     def kill(self):
         self.process.kill()
