@@ -272,6 +272,20 @@ def test_a_convolution_with_many_tiles_for_each_multiprocessor(
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("group", [1, 3])
+def test_channels_last_outputs_that_start_and_end_anywhere_in_a_word(engine, rng, group):
+    """Small integers sum exactly."""
+    x = rng.integers(-2, 3, (3, 8 * group, 11, 13)).astype("f4")
+    options = {"pads": 1, "group": group}
+    for filters in [*range(5, 18), *range(23, 140, 7)]:
+        w = rng.integers(-2, 3, (group * filters, 8, 3, 3)).astype("f4")
+        operands = [np.moveaxis(x, 1, -1).astype("f2"), w.astype("f2")]
+        last = options | {"channels_last": True}
+        got = run_with_cuts(engine, "conv", operands, last, sum_cut_every(8))
+        assert np.array_equal(np.moveaxis(got, -1, 1), loops(x, w, **options)), filters
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("orders", ["CCC", "CFC", "FCF", "FFF", "FCC"])
 @pytest.mark.parametrize(("out_dtype", "step"), [("f2", 777), ("f4", 777), ("f2", 300)])
 def test_ragged_half_products(engine, rng, orders, out_dtype, step):
