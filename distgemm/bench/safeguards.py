@@ -33,7 +33,7 @@ def run(engine: Engine, bench: Bench, parent: str | None) -> None:
         allocation.check_fits("its operand", spec)
         replacing.check_space(out, "its result", spec.nbytes)
         a = random_array(spec.shape, spec.dtype, seed=1)
-        _compare(engine, bench.recorder(work, partial(Reference, a, a)), a, out)
+        _compare(engine, bench, bench.recorder(work, partial(Reference, a, a)), a, out)
 
 
 def _long_edge(engine: Engine) -> int:
@@ -44,7 +44,7 @@ def _long_edge(engine: Engine) -> int:
     return next(filter(is_long, itertools.count(_EDGE_STEP, _EDGE_STEP)))
 
 
-def _compare(engine: Engine, record: Recorder, a: HostArray, out: str) -> None:
+def _compare(engine: Engine, bench: Bench, record: Recorder, a: HostArray, out: str) -> None:
     """The contenders take turns, because a disk's speed drifts."""
     multiply = partial(engine.matmul, progress=False)
 
@@ -71,6 +71,7 @@ def _compare(engine: Engine, record: Recorder, a: HostArray, out: str) -> None:
     for turn in range(rounds):
         for name in reversed(calls) if turn % 2 else calls:
             samples[name].append(seconds(name, a))
+            bench.announce(f"  {name}, run {turn + 1} of {rounds}: {samples[name][-1]:.1f} s")
             if turn == rounds - 1:
                 timings[name] = record.add(name, samples[name], np.load(out, "r"))
     for ours, peer, most in _MOST_COSTS:
