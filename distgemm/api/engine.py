@@ -5,7 +5,7 @@ import numbers
 import os
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -170,7 +170,7 @@ class Engine(Operations):
         plan = self._session.plan(request, result)
         kind = _CompositePlan if isinstance(plan, CompositePlan) else Plan
         return kind(
-            **vars(plan),
+            **{x.name: getattr(plan, x.name) for x in fields(plan)},
             _session=self._session,
             _specs=request.specs,
             _keywords=keywords,

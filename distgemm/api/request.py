@@ -1,9 +1,9 @@
 """A call's arguments, checked and sorted into an operation, its operands and its options."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -36,6 +36,7 @@ from distgemm.planning.composite import Composite
 from distgemm.planning.op import Op, Port
 from distgemm.planning.plan import MOST_TASKS
 
+_PLAIN_TYPES = frozenset([type(None), bool, int, float, complex, str])
 _MOST_READ_BYTES = 64 * MiB  # of an operand whose values decide the `Op`, which refuses any larger
 
 
@@ -80,13 +81,13 @@ class Request:
         """The most that the results of the earlier stages take on the workers at one time."""
         return self.op.intermediate_bytes if isinstance(self.op, Composite) else 0
 
-    @property
+    @cached_property
     def results(self) -> dict[str, Spec]:
         """The shape and type of each result. A single one is called "out"."""
         several = {result.name: result.spec for result in self.op.results}
         return several or {"out": Spec(self.op.output.shape, self.op.output.dtype)}
 
-    @property
+    @cached_property
     def residents(self) -> list[ResidentOperand]:
         return residents_in(self.operands.values())
 
@@ -268,7 +269,13 @@ def _build_op(
 ) -> Op | Composite:
     """Have the operation check its shapes and parameters, and return its `Op`."""
     parameters = {key: options[key] for key in entry.keywords if key in options}
-    op = entry.build(**specs, **parameters)
+    if set(map(type, specs.values())) <= {Spec} and _are_plain(parameters.values()):
+        made = _ops_made_for(entry.build, *specs.items(), repr(parameters))
+    else:
+        made = []
+    if not made:
+        made.append(entry.build(**specs, **parameters))
+    op = made[0]
     limits.check_shape("the result", op.output.shape, limits.PLANNED)
     if options.get("verify") and entry.checker is None:
         raise InvalidInput(f"{entry.name} has no check for its tiles; leave verify out")
@@ -278,6 +285,17 @@ def _build_op(
             "out_dtype int32 to count the true terms"
         )
     return op
+
+
+@lru_cache(maxsize=64)
+def _ops_made_for(*call: Hashable) -> list[Op | Composite]:
+    """Return the list that has a call's `Op`, or is still empty. Loops repeat their calls."""
+    return []
+
+
+def _are_plain(values: Iterable[object]) -> bool:
+    """Whether the `repr` of these values says all there is to know of them."""
+    return all(type(x) in _PLAIN_TYPES or (type(x) is tuple and _are_plain(x)) for x in values)
 
 
 def _for_aliases(

@@ -100,7 +100,7 @@ class Session:
             locations = locations.with_tensors_staged()
 
         def planned(**changes: int) -> planning.Plan:
-            changed = replace(hardware, **changes)  # type: ignore[arg-type]
+            changed = replace(hardware, **changes) if changes else hardware  # type: ignore[arg-type]
             return plan_within(
                 request.op, request.pattern, changed, request.tasks, locations, request.verifies
             )
@@ -112,6 +112,8 @@ class Session:
                 memory_bytes = min(hardware.memory_bytes, _LAZY_MEMORY_BYTES[self.backend])
                 return planned(workers=workers, memory_bytes=memory_bytes)
         plan = planned()
+        if plan.workspace_bytes <= hardware.memory_bytes // _MOST_SHRINKAGE:
+            return plan
         kept_bytes = request.intermediate_bytes + request.keeps * request.op.output.nbytes
         free_bytes = max(
             min(self._free_bytes(), default=0) - kept_bytes // plan.workers,

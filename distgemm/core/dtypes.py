@@ -151,9 +151,10 @@ class Spec:
     dtype: DType
 
     def __init__(self, shape: int | Iterable[int], dtype: Any) -> None:
-        lengths = shape if isinstance(shape, Iterable) else (shape,)
-        checked = tuple(parse_count("a length of the shape", n, least=0) for n in lengths)
-        object.__setattr__(self, "shape", checked)
+        lengths = tuple(shape) if isinstance(shape, tuple | Iterable) else (shape,)
+        if not set(map(type, lengths)) <= {int} or min(lengths, default=0) < 0:
+            lengths = tuple(parse_count("a length of the shape", n, least=0) for n in lengths)
+        object.__setattr__(self, "shape", lengths)
         object.__setattr__(self, "dtype", supported("the array", dtype))
 
     @property

@@ -2,9 +2,10 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, Self
+from functools import cached_property, lru_cache, wraps
+from typing import Any, Self, TypeVar
 
 from distgemm.core import notebook
 from distgemm.core.chunks import Chunks
@@ -19,6 +20,8 @@ from distgemm.planning.search import best_schedule
 from distgemm.planning.traffic import Traffic
 from distgemm.planning.transfer_cost import TransferCost
 from distgemm.planning.worker_count import count_workers
+
+T = TypeVar("T")
 
 MOST_TASKS = 1_000_000
 _CLIENT_SECONDS = 1e-3  # to check a call, offer its operands and wind it up
@@ -82,7 +85,7 @@ class Plan:
         """The boxes in which the result is written."""
         return self.split.totals if self.split else self.schedule.grid.tiling
 
-    @property
+    @cached_property
     def precision(self) -> str:
         """The method of multiplication that will be used, such as "full" or "tf32"."""
         return self.schedule.grid.op.method(self.schedule.capabilities).precision
@@ -249,6 +252,19 @@ class Plan:
             **(ways if self.workers > 1 else {}),
             "predicted": f"{format_seconds(self.predicted_seconds)}, bottleneck {self.bottleneck}",
         }
+
+
+def once_per_plan(derive: Callable[[Plan], T]) -> Callable[[Plan], T]:
+    """Have a plan keep what a function derives from it, because jobs repeat their plans."""
+    key = f"{derive.__module__}.{derive.__name__}"
+
+    @wraps(derive)
+    def derived(plan: Plan) -> T:
+        if key not in vars(plan):
+            vars(plan)[key] = derive(plan)
+        return vars(plan)[key]  # type: ignore[no-any-return]
+
+    return derived
 
 
 def describe_port(port: Port) -> str:

@@ -241,6 +241,8 @@ class TileSchedule:
 
     def suit(self, capabilities: Capabilities) -> bool:
         """Whether a worker with these capabilities can follow the schedule."""
+        if capabilities == self.capabilities:
+            return True
         needed = self.grid.op.needs(self.capabilities)
         return capabilities & needed == needed
 

@@ -5,10 +5,11 @@ import math
 
 from distgemm.core.chunks import Chunks
 from distgemm.core.events import TileLayout
-from distgemm.planning.plan import Plan
+from distgemm.planning.plan import Plan, once_per_plan
 from distgemm.planning.schedule import TileOrder
 
 
+@once_per_plan
 def of_plan(plan: Plan) -> list[TileLayout]:
     """Return the layouts of all the plan's tasks, stage by stage."""
     return [layout for stage in plan.stages for layout in _of_stage(stage)]

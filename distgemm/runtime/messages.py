@@ -17,6 +17,8 @@ from distgemm.transport.base import OperandRef
 
 HEARTBEATS_PER_SILENCE = 5  # how many heartbeats the client sends in `silence_seconds`
 LEAST_HOST_BYTES = 256 * KiB  # to stage in: four buffers of 64 KiB, for one thread
+# What a client sends directly to a worker of its host: an attempt to begin, or chunks to free.
+BEGIN, FREE = "begin", "free"
 
 # The start and stop of each run of tile or chunk numbers that a task is to do.
 TaskRanges: TypeAlias = Sequence[Sequence[int]]

@@ -142,6 +142,11 @@ class ChunkStore:
         dask_internals.put_data(self._worker, key, dtypes.for_dask(values))
         return int(values.nbytes)
 
+    def free(self, keys: list[Key]) -> None:
+        """Free chunks that the client has not claimed."""
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(dask_internals.free_data, self._worker, keys)
+
     def drop(self, owner: str) -> None:
         """Free the chunks of a job or engine, whether or not the client has claimed them."""
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import queue
+import time
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -11,13 +12,16 @@ from distgemm.core import dask_internals
 from distgemm.core.events import Advance, Usage
 from distgemm.runtime.client.pool.link import background_task
 from distgemm.runtime.client.pool.worker_pool import WorkerPool
+from distgemm.runtime.messages import BEGIN
 from distgemm.runtime.rpc import run_task
 
 _FETCH_SECONDS = 0.3  # ample for a worker that answers
 _FETCHES_AT_ONCE = 8  # each takes a connection to the scheduler
 _WATCH_SECONDS = 3.0  # Dask has once or twice this long to report an attempt that has ended
-# Dask's work on a task that has a head start would take the GIL just when its first steps need it.
-_HEAD_START_SECONDS = 0.008
+# Dask's work on a task takes longer than a short job does, and holds the GIL when that needs it. So
+# an attempt that has been sent directly is submitted only if it is still running after this time.
+_HEAD_START_SECONDS = 0.1
+_SIGN_OF_WORK_SECONDS = 1.0  # one is submitted this often anyway, or Dask would think itself idle
 _MOST_WAITERS = 32  # Dask's tasks, beyond which no further one gets a head start
 
 # An attempt's number, and its progress, result or error. None says that the job is cancelled.
@@ -38,6 +42,7 @@ class Attempt:
     number: int = field(default_factory=itertools.count().__next__)
     waiter: "asyncio.Task[None] | None" = None  # which submits it to Dask and awaits it
     fetching: bool = False  # whether its result has been asked for
+    succeeded: bool = False
 
 
 class Dispatch:
@@ -53,33 +58,44 @@ class Dispatch:
 
     def send(self, attempt: Attempt, head_start: bool) -> None:
         """Submit an attempt. With `head_start`, a worker on this host gets it ahead of Dask too."""
-        pool, message = self._pool, (attempt.number, attempt.payload, attempt.spans)
+        pool, message = self._pool, (BEGIN, attempt.number, attempt.payload, attempt.spans)
         self.in_flight[attempt.number] = attempt
         pool.supervisor.add_attempt(attempt.worker, attempt.number, attempt.stuck_seconds)
         dask_keeps_up = len(pool.link.waiters) < _MOST_WAITERS
         if head_start and dask_keeps_up and pool.ipc_server.send(attempt.worker, *message):
             attempt.payload = None
-        if not pool.link.soon(self._submit, attempt):
+        may_end_first = attempt.payload is None and not attempt.more
+        if not pool.link.soon(self._submit_later if may_end_first else self._submit, attempt):
             self._outcomes.put((attempt.number, ConnectionError("the client has been closed")))
 
     def end(self, attempt: Attempt, succeeded: bool) -> None:
         """Stop waiting for an attempt, and ignore whatever more is heard of it."""
         self._pool.supervisor.remove_attempt(attempt.worker, attempt.number)
         del self.in_flight[attempt.number]
+        attempt.succeeded = succeeded
         if not succeeded:  # `_watch` sees to the others, so that a job ends without waking the loop
             self._pool.link.soon(self._drop, attempt)
 
     # Dask's client does its work on an event loop, so its futures are handled there.
 
+    def _submit_later(self, attempt: Attempt) -> None:
+        asyncio.get_running_loop().call_later(_HEAD_START_SECONDS, self._submit_if_due, attempt)
+
+    def _submit_if_due(self, attempt: Attempt) -> None:
+        pool = self._pool
+        seems_idle = time.monotonic() - pool.link.submitted_at > _SIGN_OF_WORK_SECONDS
+        is_sign = seems_idle and attempt.succeeded and not pool.supervisor.closing
+        if is_sign or attempt.number in self.in_flight:
+            self._submit(attempt)
+
     def _submit(self, attempt: Attempt) -> None:
+        self._pool.link.submitted_at = time.monotonic()
         attempt.waiter = self._pool.link.start(self._await(attempt))
         self._watch(attempt, attempt.waiter, overdue=False)
 
     async def _await(self, attempt: Attempt) -> None:
         task, future = attempt.task, None
         try:
-            if attempt.payload is None and not attempt.more:
-                await asyncio.sleep(_HEAD_START_SECONDS)
             future = self._pool.client.submit(
                 run_task,
                 *(self._pool.engine, attempt.token, attempt.number),

@@ -92,6 +92,7 @@ class Execution:
             is_resident = source.location.memory_kind is MemoryKind.RESIDENT
             shares = chunks.count if is_resident else len(self._pool.present())
             rounds.run(Round(name, [chunk_batch(message, chunks, shares)]), [sink])
+            self._pool.claims.hasten()  # so that Dask can save a copy whose source has gone
 
         redo = partial(Execution.copy, name=name, chunks=chunks)
         lineage = partial(Lineage.of, None, redo, inputs, rounds.check)

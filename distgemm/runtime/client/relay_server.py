@@ -20,7 +20,6 @@ from distgemm.core.errors import JobFailed
 from distgemm.core.geometry import shape_of
 from distgemm.core.regions import Region
 from distgemm.runtime.client.pool.worker_pool import WorkerPool
-from distgemm.runtime.client.resident.chunk_refs import Claimed, claim
 from distgemm.transport import wire
 from distgemm.transport.chunk_store import Key
 from distgemm.transport.via.relay import relayed_key
@@ -44,9 +43,7 @@ class RelayServer:
         self._hosts: dict[str, str] = {}  # by worker
         # Both by export and chunk: who may send it now, and by host the worker that holds it.
         self._chunk_locks: defaultdict[tuple[int, int], asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._holders: defaultdict[tuple[int, int], dict[str, tuple[str, Claimed]]] = defaultdict(
-            dict
-        )
+        self._holders: defaultdict[tuple[int, int], dict[str, tuple[str, Any]]] = defaultdict(dict)
 
     def serve(self, worker: str) -> None:
         """Start polling a worker for requests."""
@@ -140,9 +137,9 @@ class RelayServer:
             if not peer_bytes:
                 sent_bytes = await self._send_chunk(worker, key, export_id, region)
             future = dask_internals.new_future(self._pool.client, key)
-            chunk = Claimed(future, sent_bytes + peer_bytes)
-            await claim(self._pool.client, worker, [chunk])
-            holders[host] = (worker, chunk)
+            sizes = {key: sent_bytes + peer_bytes}
+            await dask_internals.announce_data(self._pool.client, worker, sizes)
+            holders[host] = (worker, future)
             return worker, sent_bytes, peer_bytes
 
     async def _send_chunk(self, worker: str, key: Key, export_id: int, region: Region) -> int:

@@ -12,7 +12,7 @@ from distgemm.core.units import format_bytes
 from distgemm.runtime import rpc
 from distgemm.runtime.client.pool.link import Link, background_task
 from distgemm.runtime.client.pool.membership import Membership
-from distgemm.runtime.client.resident.chunk_refs import ChunkRefs, claim
+from distgemm.runtime.client.resident.chunk_refs import ChunkRefs
 from distgemm.runtime.client.round_runner import RoundRunner
 from distgemm.runtime.messages import Copy, Profile
 from distgemm.transport.worker_chunks import ReplicasRef, WorkerChunksRef
@@ -53,8 +53,8 @@ def restore(rounds: RoundRunner, chunk_refs: ChunkRefs, missing: set[int]) -> se
     ref, pool, seconds = chunk_refs.ref, rounds.pool, rounds.pool.config.silence_seconds
     if not chunk_refs.may_have_replicas:
         return missing
-    members = list(pool.present())
-    offers = _ask(rounds, rpc.whole_replicas, members, seconds, ref.name, sorted(missing))
+    members = pool.present()
+    offers = _ask(rounds, rpc.whole_replicas, list(members), seconds, ref.name, sorted(missing))
     holders: defaultdict[int, list[str]] = defaultdict(list)
     for worker, numbers in _lists_among(offers).items():
         for number in numbers:
@@ -69,8 +69,7 @@ def restore(rounds: RoundRunner, chunk_refs: ChunkRefs, missing: set[int]) -> se
             _ask(rounds, rpc.restore_chunks, list(chosen), seconds, *names, chosen)
         )
         for worker, numbers in restored.items():
-            chunks = list(pending.add(pool.client, worker, map(ref.chunks.box, numbers)))
-            pool.link.soon(pool.link.start, claim(pool.client, worker, chunks))
+            pending.add(worker, members[worker].token, map(ref.chunks.box, numbers))
         pool.budget.add(pending.hand_over(chunk_refs))
     return missing.difference(*restored.values())
 

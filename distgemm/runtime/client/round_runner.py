@@ -12,10 +12,11 @@ from distgemm.core.chunks import Chunks
 from distgemm.core.dtypes import DType
 from distgemm.core.errors import ClusterLost
 from distgemm.core.events import Event, Listener
+from distgemm.core.geometry import Box
 from distgemm.runtime.client.cancellation import Cancellation
 from distgemm.runtime.client.driver import Driver
 from distgemm.runtime.client.pool.worker_pool import WorkerPool
-from distgemm.runtime.client.resident.chunk_refs import Claimed, PendingChunks, claim
+from distgemm.runtime.client.resident.chunk_refs import PendingChunks
 from distgemm.runtime.client.rounds import Batch, Round
 from distgemm.transport.base import OperandRef
 from distgemm.transport.chunk_store import chunk_name
@@ -62,7 +63,7 @@ class RoundRunner:
     def new_chunks(self, kind: str, tiling: Chunks, dtype: DType) -> PendingChunks:
         """Return a sink that keeps its chunks on the workers, until `releasing_chunks` ends."""
         name = chunk_name(kind, self.pool.engine + self.new_id())
-        self._pending.append(PendingChunks(name, tiling, dtype))
+        self._pending.append(PendingChunks(name, tiling, dtype, self.pool.claims))
         return self._pending[-1]
 
     @contextlib.contextmanager
@@ -125,18 +126,18 @@ class RoundRunner:
         return workers
 
     def _claim(self, round_: Round, kept: dict[Batch, PendingChunks]) -> None:
-        """Tell the scheduler of the chunks that a round has left, without waiting for it."""
-        client, link = self.pool.client, self.pool.link
-        by_worker: defaultdict[str, list[Claimed]] = defaultdict(list)
-        for task, worker in round_.done.items():
-            batch, numbers = round_.locate(task)
-            by_worker[worker] += kept[batch].add(client, worker, batch.message.boxes(numbers))
-        for task, worker in round_.abandoned - round_.done.items():
-            batch, numbers = round_.locate(task)
-            by_worker[worker] += kept[batch].add_stray(client, worker, batch.message.boxes(numbers))
-        for worker, chunks in by_worker.items():
-            if chunks:
-                link.soon(link.start, claim(client, worker, chunks))
+        """Claim the chunks that a round has left, and those that its failed attempts may have."""
+        strays = round_.abandoned - round_.done.items()
+        for attempts, add in (
+            (round_.done.items(), PendingChunks.add),
+            (strays, PendingChunks.add_stray),
+        ):
+            boxes: defaultdict[tuple[Batch, str], list[Box]] = defaultdict(list)
+            for task, worker in attempts:
+                batch, numbers = round_.locate(task)
+                boxes[batch, worker] += batch.message.boxes(numbers) if worker else ()
+            for (batch, worker), made in boxes.items():
+                add(kept[batch], worker, round_.tokens.get(worker, ""), made)
 
 
 def ref_of(sink: Sink) -> OperandRef:

@@ -1,7 +1,7 @@
 """A worker's attempts at tasks, from the message that asks for one to the report of its end.
 
 A client on the worker's host sends its first task directly, because Dask takes some milliseconds to
-deliver it. The Dask task for that attempt then only waits for the outcome.
+deliver it. The Dask task for that attempt only waits for the outcome, and a short one has none.
 """
 
 import concurrent.futures
@@ -135,7 +135,8 @@ class Attempts:
         """Return the future that `begin` and `outcome` share. Either may come first."""
         with self._lock:
             if len(self._outcomes) > _MOST_OUTCOMES:
-                del self._outcomes[next(iter(self._outcomes))]
+                ended = (number for number, outcome in self._outcomes.items() if outcome.done())
+                self._outcomes.pop(next(ended, -1), None)
             return self._outcomes.setdefault(attempt, Future())
 
 

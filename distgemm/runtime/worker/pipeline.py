@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from distgemm.backends.base import Array
 from distgemm.backends.cpu.backend import CpuBackend
 from distgemm.core.errors import DistgemmError, JobCancelled, WorkerUnfit
 from distgemm.core.events import OUT, PARTS, TILES, Usage
@@ -32,6 +31,7 @@ from distgemm.runtime.worker.tile_writer import TileWriter
 from distgemm.runtime.worker.tracing import UNTRACED, Tracer
 from distgemm.runtime.worker.transfers import Channel, Traffic
 from distgemm.runtime.worker.turns import Turns
+from distgemm.runtime.worker.working_memory import SLACK, WorkingMemory
 from distgemm.runtime.worker.workspace import Stages, Workspace
 from distgemm.transport.chunk_store import ChunkStore
 from distgemm.transport.fence import Fence, FencedHandle
@@ -42,7 +42,6 @@ from distgemm.transport.neighbours.group import Neighbours
 from distgemm.transport.task_io import TaskIO
 from distgemm.transport.via.neighbour import DirectTransport
 
-_REUSE_SLACK = 1.05  # memory is kept for the next job if it is at most this much too large
 _REMEMBERED_CANCELLED, _REMEMBERED_STATES = 1024, 64  # jobs
 _SHRINKAGE = 0.75  # of a job's memory limit, each time that memory runs out
 _MOST_SHORTAGES = 24  # of those times, before the worker gives the job up
@@ -92,7 +91,7 @@ class _RetrySmaller(Exception):
 class Pipeline:
     """Runs tasks through the stages read, upload, compute, download and write.
 
-    It holds one job's workspace at a time, so that its memory never exceeds one plan's. Tasks of
+    It holds one job's workspace at a time, so that its memory never exceeds the limit. Tasks of
     that job overlap: the next queues its steps while the last one's are still running.
     """
 
@@ -124,10 +123,14 @@ class Pipeline:
         self.rates: Rates | None = None  # once they are measured
         self._ipc_client, self._mailbox, self._chunk_store = ipc_client, mailbox, chunk_store
         self._neighbours, self._reducer = neighbours, Reducer(self.stages)
-        chunk_store.make_room = [neighbours.make_room, lambda: self.release_if_idle(0)]
+        self.memory = WorkingMemory(chunk_store)
+        chunk_store.make_room = [
+            functools.partial(self.memory.free_spares, 0),
+            neighbours.make_room,
+            functools.partial(self.release_if_idle, 0),
+        ]
         self._issuing = threading.Lock()  # held while a task queues its steps
         self._changed = threading.Condition()  # guards all below
-        self._memory: Array = None
         self._workspace: Workspace | None = None
         self._running = 0  # tasks in the workspace
         self._tasks: set[_RunningTask] = set()  # also those that wait for it or need none
@@ -140,7 +143,7 @@ class Pipeline:
 
     @property
     def working_bytes(self) -> int:
-        return 0 if (memory := self._memory) is None else int(memory.nbytes)
+        return self.memory.nbytes
 
     @property
     def is_near_client(self) -> bool:
@@ -165,7 +168,7 @@ class Pipeline:
         hooks = hooks or TaskHooks()
         if self._turns is None or not isinstance(message, Compute):
             return self._run(message, runs, hooks)
-        spare_bytes = message.memory_bytes - int(message.schedule.workspace_bytes * _REUSE_SLACK)
+        spare_bytes = message.memory_bytes - int(message.schedule.workspace_bytes * SLACK)
         with self._turns.taken(self, spare_bytes, lambda: self._check_open(message.job)):
             return self._run(message, runs, hooks)
 
@@ -315,7 +318,7 @@ class Pipeline:
             task_io.transports.update(
                 (names[n], DirectTransport.name) for n in task.inputs_from_neighbours
             )
-            usage = _usage(task_io, task.kernel_seconds, task.traffic, self._memory.nbytes)
+            usage = _usage(task_io, task.kernel_seconds, task.traffic, self.memory.block.nbytes)
             native = len(task.native_tiles - tile_writer.suspect_tiles)
             overflowed = self.stages.device_ops.overflowed
             usage = replace(usage, shrunk=workspace.shrunk, native=native, overflowed=overflowed)
@@ -408,42 +411,28 @@ class Pipeline:
             self._changed.notify_all()
 
     def _new_workspace(self, message: Compute) -> Workspace:
-        """Lay a job's slots out, in the last job's memory if that is nearly the right size."""
+        """Lay a job's slots out, in as much memory as its limit allows by now."""
         stages, state = self.stages, self._state_of(message)
         schedule = shrinking.fitted(message.schedule, state.memory_bytes)
         if schedule is None or state.shortages > _MOST_SHORTAGES:
             raise WorkerUnfit(f"it is out of memory even in small steps ({state.cause})")
-        needed = schedule.workspace_bytes
         self._workspace, self.limit_bytes = None, state.memory_bytes
         stages.exchange.begin_job()
-        most = min(needed * _REUSE_SLACK, state.memory_bytes)
         try:
-            if self._memory is None or not needed <= self._memory.size <= most:
-                self._release()
-                self._memory = self._chunk_store.allocating(lambda: stages.backend.allocate(needed))
-            workspace = Workspace(message, schedule, self._memory, stages)
+            block = self.memory.take(schedule.workspace_bytes, state.memory_bytes)
+            workspace = Workspace(message, schedule, block, stages)
         except Exception as error:
             raise self._classify(message, schedule, error) from None
-
-        def begin_job() -> None:
-            try:
-                stages.device_ops.begin_job(workspace.library)
-            except BaseException as error:
-                workspace.fail(error)
-
         if self._step_clock is not None and self.rates is not None:
             method = schedule.grid.op.method(schedule.capabilities)
             self._step_clock.begin_job(self.rates.flops(method))
-        stages.compute.submit(begin_job)  # so it runs before every step
         return workspace
 
     def _release(self) -> bool:
         """Free the working memory, and return whether there was any."""
         self.stages.exchange.table.withdraw_all()
-        memory, self._memory, self._workspace = self._memory, None, None
-        if memory is not None:
-            self.stages.backend.free(memory)
-        return memory is not None
+        self._workspace = None
+        return self.memory.free()
 
 
 def _operand_names(message: TaskMessage) -> list[str]:

@@ -74,6 +74,7 @@ class Task:
     def issue(self, runs: Sequence[range], progress: TaskProgress) -> None:
         """Queue every step of these tiles. Only one task of a workspace may do so at a time."""
         self._progress, self._tiles = progress, sum(map(len, runs))
+        self._last_tile = runs[-1].stop - 1
         for tiles in runs:
             self._issue_run(tiles)
 
@@ -115,7 +116,8 @@ class Task:
         self._tracer.flops += op.tile_flops(shape_of(box))
         region = op.region(op.output, box, range(0))
         strides = op.output.strides(shape_of(region), self._message.sink.transposed)
-        return Tile(number, region, self._sink.allocate_chunk(region, op.output.dtype, strides))
+        kept = self._sink.allocate_chunk(region, op.output.dtype, strides)
+        return Tile(number, region, kept, ends_task=number == self._last_tile)
 
     def _portion(self, tile: Tile, box: Box, last: bool) -> Portion:
         """Give a box of a tile the next output slot."""
@@ -203,6 +205,9 @@ class Task:
         workspace, stream = self._workspace, self._stages.device_ops.stream
         try:
             workspace.check()
+            if not workspace.has_begun:
+                self._stages.device_ops.begin_job(workspace.library)
+                workspace.has_begun = True
             fresh = {i: p for i, p in enumerate(panels) if p is not None and p.prepared is None}
             awaited = [panel.upload for panel in fresh.values()]
             for transfer in [*awaited, portion.slot.download] if step.first else awaited:

@@ -31,6 +31,7 @@ class Tile:
     number: int  # in the order of the tiles
     region: Box  # of the output
     kept: Array  # its resident chunk, or None if the tile is downloaded
+    ends_task: bool
     transfers: list[Transfer] = field(default_factory=list)
 
 
@@ -100,7 +101,9 @@ class TileWriter:
         if tile.kept is None:
             stop, tracer = self._workspace.stop, self._tracer
             return downloads.start(self._sink, portion.region, portion.array, end, stop, tracer)
-        return downloads.commit(self._sink, tile.region, end) if portion.last else Transfer()
+        if not portion.last:
+            return Transfer()
+        return downloads.commit(self._sink, tile.region, end, by_waiter=tile.ends_task)
 
     def _verify_and_send(self, portion: Portion, end: StreamEvent) -> Transfer:
         """Send a portion if it passes its check, and else note its tile as suspect."""

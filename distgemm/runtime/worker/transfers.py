@@ -192,14 +192,19 @@ class Channel:
         inner, indexed = as_box(fragments[0].inner)
         return None if indexed or fragments[0].place else fragments[0].array[index(inner)]
 
-    def commit(self, handle: OperandHandle, box: Box, after: StreamEvent) -> Transfer:
-        """Store a kept tile as a resident chunk at `after`. This replaces its download."""
+    def commit(
+        self, handle: OperandHandle, box: Box, after: StreamEvent, by_waiter: bool = False
+    ) -> Transfer:
+        """Store a kept tile as a resident chunk at `after`. This replaces its download.
+
+        `by_waiter` leaves that to the thread that waits for it, which saves waking another.
+        """
 
         def finish() -> None:
             after.wait()
             handle.commit_chunk(box)
 
-        return Transfer([self._pool.submit(finish)])
+        return Transfer([_EndedByWaiter(finish) if by_waiter else self._pool.submit(finish)])
 
     def clock(self) -> DeviceClock:
         return DeviceClock(self._staged)

@@ -20,7 +20,7 @@ from distgemm.core.dtypes import HostArray, for_dask
 from distgemm.core.errors import WorkerBroken
 from distgemm.core.events import HEARTBEAT_KEY, Reading
 from distgemm.core.geometry import Shape
-from distgemm.runtime.messages import LEAST_HOST_BYTES, Profile, Settings, topic_of
+from distgemm.runtime.messages import BEGIN, FREE, LEAST_HOST_BYTES, Profile, Settings, topic_of
 from distgemm.runtime.worker import calibration, heap
 from distgemm.runtime.worker.attempts import Attempts
 from distgemm.runtime.worker.lease import Lease
@@ -104,7 +104,7 @@ class WorkerContext:
             device,
             backend.capabilities,
             rates,
-            ipc_client.watch_client(worker.address, self.attempts.begin, self.close),
+            ipc_client.watch_client(worker.address, self._on_message, self.close),
             settings.dask_limit_bytes,
             wire.host_identity(),
         )
@@ -128,6 +128,16 @@ class WorkerContext:
             self._closed.set()
             self._cleanup.close()
             self.pipeline.collect_garbage()
+
+    def _on_message(self, kind: str, *arguments: Any) -> None:
+        """Act on what the client has sent over its socket."""
+        actions: dict[str, Callable[..., None]] = {BEGIN: self.attempts.begin, FREE: self._free}
+        actions[kind](*arguments)
+
+    def _free(self, token: str, keys: list[list[Any]]) -> None:
+        """Free chunks that the scheduler has not heard of, unless another context made them."""
+        if token == self.profile.token:
+            self.chunk_store.free(list(map(tuple, keys)))
 
     def _notify_client(self, *message: Any) -> None:
         """Send the client a message: over its socket if that is in reach, or else through Dask."""
@@ -159,6 +169,7 @@ class WorkerContext:
         while not self._closed.wait(min(_IDLE_SECONDS / 2, self.lease.heartbeat_seconds)):
             if self._contexts.gpu_fault is None:
                 self.pipeline.release_if_idle(_IDLE_SECONDS)
+                self.pipeline.memory.free_spares()
                 self.chunk_store.replicas.trim()
             self.pipeline.collect_garbage()
             heap.trim()

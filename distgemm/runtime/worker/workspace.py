@@ -111,6 +111,7 @@ class Workspace:
         """`schedule` is the message's, or one that computes the same tiles in less memory."""
         self.job, self.part, self.schedule = message.job, message.part, schedule
         self.shrunk = message.shrunk or schedule is not message.schedule
+        self.has_begun = False  # whether a step has told the device's libraries of this job
         self.steps_advanced = 0  # counts each step when it is launched, and again when it has ended
         self._empty_keys = itertools.count()
         self.stop = threading.Event()

@@ -8,7 +8,7 @@ import statistics
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from distgemm.runtime.client.pool.membership import Membership
 from distgemm.runtime.client.pool.supervisor import Supervisor
 from distgemm.runtime.client.pool.worker_setup import WorkerSetup
 from distgemm.runtime.client.resident.budget import Budget
+from distgemm.runtime.client.resident.claims import Claims
 from distgemm.runtime.messages import Profile
 from distgemm.transport.ipc_server import IpcServer
 
@@ -46,6 +47,7 @@ class WorkerPool:
         self.link = Link(client, self.engine, _SCHEDULER_SILENCES * config.silence_seconds)
         self.ipc_server = IpcServer()
         self.budget = Budget(config.memory_bytes)
+        self.claims = Claims(self.link, self.ipc_server)
         self.membership = Membership(config.backend)
         shared = (config, dedicated, self.link, self.ipc_server, self.membership)
         self.supervisor = Supervisor(*shared)
@@ -172,8 +174,13 @@ class WorkerPool:
 
     def holders(self, keys: list[Any]) -> dict[Any, list[str]]:
         """Return the workers that have each of Dask's keys, but for those that were given up."""
+
+        async def ask() -> dict[Any, Sequence[str]]:
+            await self.claims.announce_all()
+            return await dask_internals.who_has(self.client, keys)
+
         try:
-            by_key = self.link.call(dask_internals.who_has(self.client, keys))
+            by_key = self.link.call(ask())
         except BackendUnavailable as error:
             raise ClusterLost(str(error)) from None
         return {key: [w for w in by_key[key] if not self.membership.is_given_up(w)] for key in keys}

@@ -1,68 +1,40 @@
-"""The client's references to the chunks that tasks have left on the workers.
+"""The client's references to the chunks that tasks have left on the workers."""
 
-A task puts a chunk into its worker's data, and the client then *claims* it from the scheduler. From
-there on it is like scattered data: the scheduler counts it, and frees it when its future is
-released or its client goes.
-"""
-
-import asyncio
 import contextlib
 import math
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from distributed import Client, Future
 
-from distgemm.core import dask_internals
 from distgemm.core.chunks import Chunks
 from distgemm.core.dtypes import DType
 from distgemm.core.geometry import Box, shape_of
 from distgemm.core.locations import Location, MemoryKind
+from distgemm.runtime.client.resident.claims import Claim, Claims
 from distgemm.runtime.client.resident.lineage import Lineage
 from distgemm.transport.worker_chunks import KeptChunksRef, WorkerChunksRef, chunk_key
-
-_CLAIM_DELAY_SECONDS = 0.005  # so that the call which made the chunks has the GIL until it returns
-
-
-class Claimed(NamedTuple):
-    """A chunk on a worker, with the future that keeps it there."""
-
-    future: Future[Any]
-    size: int
-
-
-async def claim(client: Client, worker: str, chunks: Sequence[Claimed]) -> None:
-    """Tell the scheduler of chunks on a worker. If the worker has left, their futures are lost."""
-    await asyncio.sleep(_CLAIM_DELAY_SECONDS)
-    sizes = {chunk.future.key: chunk.size for chunk in chunks}
-    try:
-        await dask_internals.announce_data(client, worker, sizes)
-    finally:
-        del chunks  # Dask's error would keep them in a cycle with this frame
 
 
 class ChunkRefs:
     """Keeps the chunks of one array on the workers for as long as it lives, or until `free`.
 
-    `futures` has those of the chunks by number, and a chunk without one is lost.
+    `claims` has that of each chunk by its number, and a chunk without one is lost.
     """
 
-    def __init__(
-        self, ref: WorkerChunksRef, futures: dict[int, Future[Any]], lineage: Lineage
-    ) -> None:
+    def __init__(self, ref: WorkerChunksRef, claims: dict[int, Claim], lineage: Lineage) -> None:
         self.lineage, self.freed = lineage, False
         self.has_kept_steps = False  # whether workers keep steps of it, as of a sparse matrix
         self.recomputing = threading.Lock()  # held by the job that recomputes lost chunks
         self._users, self._lock = 0, threading.RLock()
-        self._futures: dict[int, Future[Any]] = {}
+        self._claims: dict[int, Claim] = {}
         self.weak = WeakChunkRefs(ref, lineage, weakref.ref(self))
         self._on_free: Callable[[], object] | None = None
-        self.update(ref, futures)
+        self.update(ref, claims)
         holders = ref.holders.reshape(ref.chunks.counts)
         axes = range(holders.ndim if len(self.bytes_by_worker) > 1 else 0)
         varying = [axis for axis in axes if np.diff(holders, axis=axis).any()]
@@ -74,13 +46,13 @@ class ChunkRefs:
             sharded_axis=varying[0] if len(varying) == 1 else None,
         )
 
-    def update(self, ref: WorkerChunksRef, futures: dict[int, Future[Any]]) -> None:
-        """Adopt new places for the chunks. `futures` replace those of the same numbers."""
+    def update(self, ref: WorkerChunksRef, claims: dict[int, Claim]) -> None:
+        """Adopt new places for the chunks. `claims` replace those of the same numbers."""
         held: Counter[str] = Counter()
         for holder, size in ref.bytes_by_holder(tuple(map(range, ref.chunks.shape))):
             held[holder] += size
         self.ref, self.bytes_by_worker = replace(ref, is_resident=True), held
-        self._futures = self._futures | futures
+        self._claims = self._claims | claims
 
     def missing(
         self, members: Collection[str], find_holders: Callable[[list[Any]], dict[Any, list[str]]]
@@ -89,12 +61,13 @@ class ChunkRefs:
 
         Dask may have moved those of a former member, so `find_holders` is asked for their keys.
         """
-        ref, futures = self.ref, self._futures
-        alive = {n: x for n, x in futures.items() if x.status not in ("lost", "cancelled", "error")}
+        ref = self.ref
+        keys = ((number, ref.key(number), x) for number, x in self._claims.items())
+        alive = {number: key for number, key, claim in keys if not claim.is_lost(key)}
         lost = set(range(ref.chunks.count)) - alive.keys()
         if moved := [number for number in alive if ref.holder(number) not in members]:
-            holders = find_holders([alive[number].key for number in moved])
-            lost.update(number for number in moved if not holders[alive[number].key])
+            holders = find_holders([alive[number] for number in moved])
+            lost.update(number for number in moved if not holders[alive[number]])
         return lost
 
     @property
@@ -111,7 +84,7 @@ class ChunkRefs:
         with self._lock:
             self.freed = True
             if not self._users:
-                self._futures, self.bytes_by_worker = {}, Counter()
+                self._claims, self.bytes_by_worker = {}, Counter()
                 if self._on_free is not None:
                     self._on_free()
 
@@ -149,31 +122,29 @@ class WeakChunkRefs:
 class PendingChunks:
     """The chunks of a result that is being computed, and the workers that have made them."""
 
-    def __init__(self, name: str, chunks: Chunks, dtype: DType) -> None:
-        self.sink, self._dtype = KeptChunksRef(name, chunks), dtype
+    def __init__(self, name: str, chunks: Chunks, dtype: DType, claims: Claims) -> None:
+        self.sink, self._dtype, self._maker_of_claims = KeptChunksRef(name, chunks), dtype, claims
         self.wanted: set[int] | None = None  # if only these chunks are to be computed
         self._makers: dict[int, str] = {}  # of those that are claimed, by number
-        self._futures: dict[int, Future[Any]] = {}
-        self._strays: list[Future[Any]] = []
+        self._claims: dict[int, Claim] = {}
+        self._strays: list[Claim] = []
 
-    def add(self, client: Client, worker: str, boxes: Iterable[Box]) -> Iterator[Claimed]:
-        """Note that a worker has made these chunks. Yield those that are still to be claimed."""
+    def add(self, worker: str, token: str, boxes: Iterable[Box]) -> None:
+        """Claim the chunks that a worker has made, in its context with this token."""
+        sizes = {}
         for box in boxes:
             number = self.sink.chunks.number(box)
             wanted = self.wanted is None or number in self.wanted
             if wanted and self._makers.get(number) != worker:
                 self._makers[number] = worker
-                key = chunk_key(self.sink.name, number, worker)
-                future = dask_internals.new_future(client, key)
-                self._futures[number] = future
-                yield Claimed(future, math.prod(shape_of(box)) * self._dtype.itemsize)
+                sizes[number] = math.prod(shape_of(box)) * self._dtype.itemsize
+        if sizes:
+            self._claims |= dict.fromkeys(sizes, self._claim(worker, token, sizes))
 
-    def add_stray(self, client: Client, worker: str, boxes: Iterable[Box]) -> Iterator[Claimed]:
-        """Yield the chunks that a failed attempt may have left, to be claimed and so freed."""
-        for number in map(self.sink.chunks.number, boxes):
-            key = chunk_key(self.sink.name, number, worker)
-            self._strays.append(dask_internals.new_future(client, key))
-            yield Claimed(self._strays[-1], 0)
+    def add_stray(self, worker: str, token: str, boxes: Iterable[Box]) -> None:
+        """Claim the chunks that a failed attempt may have left, so that they are freed."""
+        sizes = dict.fromkeys(map(self.sink.chunks.number, boxes), 0)
+        self._strays.append(self._claim(worker, token, sizes))
 
     def forget(self, worker: str) -> None:
         """Forget a lost worker's chunks, which a new one at the same address may make again."""
@@ -197,11 +168,15 @@ class PendingChunks:
     def hand_over(self, origin: ChunkRefs | Lineage) -> ChunkRefs:
         """Give the chunks to the array that had lost them, or to a new one with this lineage."""
         if isinstance(origin, Lineage):
-            return ChunkRefs(self.ref(), dict(self._futures), origin)
-        origin.update(self.ref(origin.ref), self._futures)
+            return ChunkRefs(self.ref(), dict(self._claims), origin)
+        origin.update(self.ref(origin.ref), self._claims)
         return origin
 
     def close(self) -> None:
         """Release the chunks, which frees those that were not handed over."""
-        self._futures.clear()
+        self._claims.clear()
         self._strays.clear()
+
+    def _claim(self, worker: str, token: str, sizes: Mapping[int, int]) -> Claim:
+        by_key = {chunk_key(self.sink.name, n, worker): size for n, size in sizes.items()}
+        return self._maker_of_claims.add(worker, token, by_key)

@@ -1,0 +1,115 @@
+"""Making the client the owner, in Dask, of the chunks that its tasks have left on the workers.
+
+A task puts a chunk into its worker's data, and the client then *claims* it from the scheduler. From
+there on it is like scattered data: the scheduler counts it, and frees it when its future is
+released or its client goes. That costs more than a short job does. So a claim waits a moment, and a
+worker of the client's host is told directly to free the chunks that are dropped before then.
+"""
+
+import asyncio
+import itertools
+import os
+import time
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from distributed import Future
+
+from distgemm.core import dask_internals
+from distgemm.runtime.client.pool.link import Link
+from distgemm.runtime.messages import FREE
+from distgemm.transport.chunk_store import Key
+from distgemm.transport.ipc_server import IpcServer
+
+_WAIT_SECONDS = 0.05  # a claim waits once or twice this long
+
+
+class Claim:
+    """Keeps some chunks on one worker for as long as it lives."""
+
+    def __init__(self) -> None:
+        self.futures: dict[Key, Future[Any]] = {}  # empty until the scheduler is told
+
+    def is_lost(self, key: Key) -> bool:
+        """Whether the scheduler has said that a chunk is gone."""
+        future = self.futures.get(key)
+        return future is not None and future.status in ("lost", "cancelled", "error")
+
+
+class _Waiting(NamedTuple):
+    """A `Claim` that the scheduler has not been told of. It does not keep that alive."""
+
+    worker: str
+    token: str  # of the worker's context that has the chunks
+    sizes: Mapping[Key, int]
+    futures: dict[Key, Future[Any]]  # the claim's
+    since: float
+
+    def with_futures(self, client: Any) -> tuple[str, Mapping[Key, int]]:
+        """Give the claim its futures, and return what the scheduler is to be told."""
+        self.futures.update((key, dask_internals.new_future(client, key)) for key in self.sizes)
+        return self.worker, self.sizes
+
+
+class Claims:
+    """Makes an engine's claims. Any thread may call `add`."""
+
+    def __init__(self, link: Link, ipc_server: IpcServer) -> None:
+        self._link, self._ipc_server, self._pid = link, ipc_server, os.getpid()
+        # Whoever pops an entry sees to it. A lock would not do, since finalizers pop too.
+        self._waiting: dict[int, _Waiting] = {}
+        self._numbers, self._is_due_to_run = itertools.count(), False
+
+    def add(self, worker: str, token: str, sizes: Mapping[Key, int]) -> Claim:
+        """Return the claim to chunks, of so many bytes each, that a worker's context has made."""
+        claim, number = Claim(), next(self._numbers)
+        self._put(number, _Waiting(worker, token, sizes, claim.futures, time.monotonic()))
+        weakref.finalize(claim, self._free, number).atexit = False
+        return claim
+
+    def hasten(self) -> None:
+        """Have the scheduler told now of all that waits, without waiting for that."""
+        self._link.soon(lambda: self._link.start(self.announce_all()))
+
+    async def announce_all(self) -> None:
+        await self._announce(self._waiting.copy())
+
+    def _put(self, number: int, waiting: _Waiting) -> None:
+        self._waiting[number] = waiting
+        if not self._is_due_to_run:
+            self._is_due_to_run = True
+            self._link.soon(self._run_later)
+
+    def _free(self, number: int) -> None:
+        """Free the chunks of a dropped claim, unless their futures have taken that over."""
+        if os.getpid() != self._pid or (waiting := self._waiting.pop(number, None)) is None:
+            return
+        if not self._ipc_server.send(waiting.worker, FREE, waiting.token, list(waiting.sizes)):
+            self._put(number, waiting)  # to be claimed, and released at once
+            self.hasten()
+
+    def _run_later(self) -> None:
+        asyncio.get_running_loop().call_later(_WAIT_SECONDS, self._run)
+
+    def _run(self) -> None:
+        self._is_due_to_run = False
+        waiting, latest = self._waiting.copy(), time.monotonic() - _WAIT_SECONDS
+        if due := [number for number, x in waiting.items() if x.since <= latest]:
+            self._link.start(self._announce(due))
+        if len(due) < len(waiting) and not self._is_due_to_run:
+            self._is_due_to_run = True
+            self._run_later()
+
+    async def _announce(self, numbers: Iterable[int]) -> None:
+        """Tell the scheduler of these claims. The futures of a worker that has left are lost."""
+        client, by_worker = self._link.client, dict[str, dict[Key, int]]()
+        taken = [x for number in numbers if (x := self._waiting.pop(number, None))]
+        for worker, sizes in (x.with_futures(client) for x in taken):
+            by_worker.setdefault(worker, {}).update(sizes)
+        try:
+            await asyncio.gather(
+                *(dask_internals.announce_data(client, *item) for item in by_worker.items())
+            )
+        finally:
+            taken.clear()  # Dask's error would keep the futures in a cycle with this frame

@@ -1,0 +1,72 @@
+"""The block of memory in which a job's slots lie, and those of the jobs just before it."""
+
+import threading
+import time
+from collections import deque
+from typing import NamedTuple
+
+from distgemm.backends.base import Array
+from distgemm.transport.chunk_store import ChunkStore
+
+SLACK = 1.05  # a block serves a job if it is at most this much too large
+_SPARE_SECONDS, _MOST_SPARES = 1.0, 8
+
+
+class _Spare(NamedTuple):
+    block: Array
+    since: float
+
+
+class WorkingMemory:
+    """Gives each job a block of nearly its size.
+
+    Allocating and freeing take milliseconds. So the blocks of recent jobs are kept for a moment,
+    within the memory limit, and a loop over unlike jobs finds each one's again.
+    """
+
+    def __init__(self, chunk_store: ChunkStore) -> None:
+        self._chunk_store, self._backend = chunk_store, chunk_store.backend
+        self.block: Array = None  # of the latest job
+        self._spares: deque[_Spare] = deque()  # the oldest first
+        self._lock = threading.RLock()  # guards the spares
+
+    @property
+    def nbytes(self) -> int:
+        blocks = (self.block, *(spare.block for spare in self._spares.copy()))
+        return sum(int(block.nbytes) for block in blocks if block is not None)
+
+    def take(self, needed_bytes: int, limit_bytes: int) -> Array:
+        """Return the next job's block. No task may be using the last job's any more."""
+        most_bytes, now = min(needed_bytes * SLACK, limit_bytes), time.monotonic()
+        with self._lock:
+            if self.block is not None:
+                self._spares.append(_Spare(self.block, now))
+            sizes = enumerate(spare.block.nbytes for spare in self._spares)
+            at = max((at for at, size in sizes if needed_bytes <= size <= most_bytes), default=None)
+            self.block = None if at is None else self._spares[at].block
+            if at is not None:
+                del self._spares[at]
+            lacking_bytes = needed_bytes if at is None else 0
+            while self._spares and (
+                len(self._spares) > _MOST_SPARES or self.nbytes + lacking_bytes > limit_bytes
+            ):
+                self._backend.free(self._spares.popleft().block)
+            self.free_spares(_SPARE_SECONDS)
+        if self.block is None:
+            self.block = self._chunk_store.allocating(lambda: self._backend.allocate(needed_bytes))
+        return self.block
+
+    def free_spares(self, seconds: float = _SPARE_SECONDS) -> bool:
+        """Free the earlier jobs' blocks that have been unused for so long. Returns whether any."""
+        with self._lock:
+            count, due = len(self._spares), time.monotonic() - seconds
+            while self._spares and self._spares[0].since <= due:
+                self._backend.free(self._spares.popleft().block)
+            return len(self._spares) < count
+
+    def free(self) -> bool:
+        """Free all the blocks, and return whether there were any."""
+        block, self.block = self.block, None
+        if block is not None:
+            self._backend.free(block)
+        return self.free_spares(0) or block is not None
