@@ -11,7 +11,13 @@ import numpy as np
 from distgemm.api import aliases
 from distgemm.api.arrays import ViewableArray, operand_of_array
 from distgemm.api.options import RUN_OPTIONS
-from distgemm.api.resident import Resident, ResidentOperand, operand_of, sparse_of
+from distgemm.api.resident import (
+    Resident,
+    ResidentOperand,
+    operand_of,
+    pattern_operand_of,
+    sparse_of,
+)
 from distgemm.core import limits
 from distgemm.core.dtypes import BOOL, HostArray, Spec
 from distgemm.core.errors import InvalidInput
@@ -28,7 +34,6 @@ from distgemm.operands.dask_arrays import DaskOperand
 from distgemm.operands.registry import resolve, resolve_output
 from distgemm.operands.several_outputs import SeveralOutputs, one_for_each
 from distgemm.operands.sparse.pattern import Pattern, SparseSpec
-from distgemm.operands.sparse.pattern_operand import Owner, PatternOperand
 from distgemm.operands.sparse.stored import StoredMatrix, is_sparse_matrix, stored_of
 from distgemm.ops.common.operation import Operation
 from distgemm.ops.registry import operation
@@ -269,10 +274,11 @@ def _build_op(
 ) -> Op | Composite:
     """Have the operation check its shapes and parameters, and return its `Op`."""
     parameters = {key: options[key] for key in entry.keywords if key in options}
-    if set(map(type, specs.values())) <= {Spec} and _are_plain(parameters.values()):
-        made = _ops_made_for(entry.build, *specs.items(), repr(parameters))
-    else:
-        made = []
+    made: list[Op | Composite] = []
+    if not entry.read_operands and _are_plain(parameters.values()):
+        made = _ops_made_for(
+            entry.build, *specs, *map(_fields_of, specs.values()), repr(parameters)
+        )
     if not made:
         made.append(entry.build(**specs, **parameters))
     op = made[0]
@@ -291,6 +297,11 @@ def _build_op(
 def _ops_made_for(*call: Hashable) -> list[Op | Composite]:
     """Return the list that has a call's `Op`, or is still empty. Loops repeat their calls."""
     return []
+
+
+def _fields_of(spec: Any) -> Hashable:
+    """Return what makes two specs equal, without the matrix that a sparse one keeps alive."""
+    return tuple(map(vars(spec).get, spec.__dataclass_fields__))
 
 
 def _are_plain(values: Iterable[object]) -> bool:
@@ -336,9 +347,8 @@ def _sparse_operands(
 ) -> dict[str, Operand]:
     """Return the two inputs that a sparse argument becomes: its values and its pattern."""
     if isinstance(value, Resident):
-        blocks, pattern = operand_of(name, value), matrix.pattern_of(op.transposes_sparse)
-        owner = Owner(blocks.chunk_refs.ref.name, op.transposes_sparse)
-        return {name: blocks, "pattern": PatternOperand(pattern, owner=owner)}
+        blocks = operand_of(name, value)
+        return {name: blocks, "pattern": pattern_operand_of(value, op.transposes_sparse)}
     from distgemm.operands.sparse.operands import spmm_operands
 
     return spmm_operands(matrix, op.transposes_sparse)

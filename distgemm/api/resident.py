@@ -21,6 +21,7 @@ from distgemm.core.views import View
 from distgemm.operands.common.base import ExportContext, Operand, Source, Span
 from distgemm.operands.common.viewing import location_of_view, stamp_of_view
 from distgemm.operands.sparse.pattern import SparseSpec
+from distgemm.operands.sparse.pattern_operand import Owner, PatternOperand
 from distgemm.operands.sparse.stored import StoredMatrix, is_sparse_matrix
 from distgemm.planning.plan import MOST_TASKS
 from distgemm.runtime.client.resident.chunk_refs import ChunkRefs
@@ -69,17 +70,14 @@ class Resident(ViewableArray):
         # the chunks, however many Residents lie between.
         self._session, self._sparse, self._view = session, sparse, view
         self._base: ChunkRefs | Resident | None = base
+        self._patterns: dict[bool, PatternOperand] = {}  # by whether it is transposed
         if isinstance(base, Resident):
             assert view is not None
             self._spec = Spec(view.shape, base.dtype)
             self._stored_shape = view.shape
         else:
             self._stored_shape, base.has_kept_steps = base.ref.chunks.shape, sparse is not None
-            self._spec = (
-                Spec(base.ref.chunks.shape, base.ref.dtype)
-                if sparse is None
-                else SparseSpec(sparse)
-            )
+            self._spec = base.spec if sparse is None else SparseSpec(sparse)
 
     @property
     def nbytes(self) -> int:
@@ -231,6 +229,16 @@ def sparse_of(resident: Resident) -> StoredMatrix | None:
     return resident._sparse
 
 
+def pattern_operand_of(resident: Resident, transposed: bool) -> PatternOperand:
+    """Return the pattern of a sparse Resident, or of its transpose, as an operand."""
+    if transposed not in resident._patterns:
+        assert resident._sparse is not None and isinstance(resident._base, ChunkRefs)
+        pattern = resident._sparse.pattern_of(transposed)
+        owner = Owner(resident._base.ref.name, transposed)
+        resident._patterns[transposed] = PatternOperand(pattern, owner=owner)
+    return resident._patterns[transposed]
+
+
 class ResidentOperand(Operand):
     """A Resident as a job's input. Of a sparse one it is the array of blocks.
 
@@ -243,9 +251,7 @@ class ResidentOperand(Operand):
     ) -> None:
         self.name, self.session, self.chunk_refs, self.views = name, session, chunk_refs, views
         self.location = reduce(location_of_view, views, chunk_refs.location)
-        self.spec = Spec(
-            (views[-1] if views else chunk_refs.ref.chunks).shape, chunk_refs.ref.dtype
-        )
+        self.spec = Spec(views[-1].shape, chunk_refs.ref.dtype) if views else chunk_refs.spec
         self.transposed = self._seen(chunk_refs.ref).transposed
         self._check_not_freed()
 

@@ -22,7 +22,7 @@ from distgemm.core.locations import Location
 from distgemm.core.units import GiB, MiB
 from distgemm.monitor import record
 from distgemm.monitor.progress import ProgressBar, is_terminal
-from distgemm.monitor.report import Report
+from distgemm.monitor.report import Report, ReportBuilder
 from distgemm.operands.common import snapshots
 from distgemm.operands.common.allocation import check_fits
 from distgemm.operands.common.base import Operand
@@ -60,7 +60,7 @@ class Session:
     """
 
     def __init__(self, cluster: Any, config: EngineConfig, protocol: str | None) -> None:
-        self.last_report: Report | None = None
+        self.last_tally = ReportBuilder()  # of the latest operation
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(POOL.release)
             self.pool = connect(cluster, config, protocol, cleanup)
@@ -72,6 +72,10 @@ class Session:
     @property
     def backend(self) -> str:
         return self.pool.backend
+
+    @property
+    def last_report(self) -> Report | None:
+        return self.last_tally.report
 
     @property
     def closed(self) -> bool:
@@ -224,8 +228,8 @@ class Session:
         """Return the memory that Residents leave free on each worker."""
         return self.pool.budget.free_bytes(self.pool.members()).values()
 
-    def _set_last_report(self, report: Report) -> None:
-        self.last_report = report
+    def _set_last_report(self, tally: ReportBuilder) -> None:
+        self.last_tally = tally
 
     def run_to_end(self, job: JobRun, reported: bool = True) -> None:
         """Run a job on this thread. It keeps its outcome, and if `reported` sets `last_report`."""

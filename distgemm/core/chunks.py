@@ -12,7 +12,10 @@ import numpy as np
 
 from distgemm.core.dtypes import HostArray
 from distgemm.core.geometry import Box, Shape, ceil_div
+from distgemm.core.pickling import PickledOnce
 from distgemm.core.regions import Indices, Region, fill_region, range_or_indices
+
+_MOST_REMEMBERED = 16
 
 
 class Intersection(NamedTuple):
@@ -24,7 +27,7 @@ class Intersection(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chunks:
+class Chunks(PickledOnce):
     """The grid that cuts an array into chunks, which are numbered in C order."""
 
     shape: Shape
@@ -49,7 +52,7 @@ class Chunks:
         """The number of chunks along each axis."""
         return tuple(map(len, self.starts))
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.counts)
 
@@ -82,6 +85,21 @@ class Chunks:
 
     def intersections(self, region: Region) -> Iterator[Intersection]:
         """Yield the overlap of `region` with each chunk that it touches."""
+        if self.count > _MOST_REMEMBERED or not set(map(type, region)) <= {range}:
+            return self._intersections(region)
+        known = self._known_intersections
+        if (found := known.get(region)) is None:
+            if len(known) >= _MOST_REMEMBERED:
+                known.clear()
+            found = known[region] = list(self._intersections(region))
+        return iter(found)
+
+    @cached_property
+    def _known_intersections(self) -> dict[Region, list[Intersection]]:
+        """Those of recent boxes with a grid of few chunks, since a short job repeats them."""
+        return {}
+
+    def _intersections(self, region: Region) -> Iterator[Intersection]:
         if not all(map(len, region)):
             return
         by_axis = [list(self._axis_overlaps(axis, indices)) for axis, indices in enumerate(region)]

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from distgemm.core import notebook
@@ -177,6 +178,9 @@ class Report:
         return notebook.card(f"Report of {self.name or self.op}", rows, bars)
 
 
+_NO_USAGE = Usage(0.0, 0, 0, 0, 0)
+
+
 class ReportBuilder:
     """Listens to one job's events, and has its `report` once the job is done.
 
@@ -185,9 +189,9 @@ class ReportBuilder:
 
     def __init__(self, name_of: Callable[[str], str] = str) -> None:
         self._name_of = name_of
-        self.report: Report | None = None
+        self._seconds: float | None = None  # once the job is done
         self._workers: set[str] = set()
-        self._total, self._stages = Usage(0.0, 0, 0, 0, 0), Counter[str]()
+        self._total, self._stages = _NO_USAGE, dict[str, float]()
         self._mismatches: Counter[str] = Counter()
         self._retries = self._rebuilt = self._shrunk = self._repeated = 0
 
@@ -201,9 +205,10 @@ class ReportBuilder:
                 self._workers.add(event.worker)
                 self._retries += event.usage.retries
                 self._mismatches[event.worker] += event.usage.mismatches
-                self._total += event.usage
+                self._total = event.usage if self._total is _NO_USAGE else self._total + event.usage
                 if trace := event.usage.trace:
-                    self._stages.update(dict(zip(STAGES, trace["busy_seconds"], strict=True)))
+                    for stage, seconds in zip(STAGES, trace["busy_seconds"], strict=True):
+                        self._stages[stage] = self._stages.get(stage, 0.0) + seconds
             case TaskLost():
                 self._retries += 1
                 self._mismatches[event.worker] += event.mismatch
@@ -214,9 +219,25 @@ class ReportBuilder:
             case ChunksRecomputed():
                 self._rebuilt += event.chunks
             case JobEnded(state="done"):
-                self.report = self._build(event.seconds)
+                self._seconds = event.seconds
+                self._names = {w: self._name_of(w) for w, n in self._mismatches.items() if n}
 
-    def _build(self, seconds: float) -> Report:
+    @property
+    def overflowed(self) -> bool:
+        return self._total.overflowed
+
+    @property
+    def is_done(self) -> bool:
+        return self._seconds is not None
+
+    @property
+    def report(self) -> Report | None:
+        """The report, or None until the job is done. It is built only if it is asked for."""
+        return self._report if self.is_done else None
+
+    @cached_property
+    def _report(self) -> Report:
+        assert self._seconds is not None
         return Report(
             op=self._start.op,
             name=self._start.name,
@@ -227,7 +248,7 @@ class ReportBuilder:
             tasks_resumed=self._resumed.tasks_done,
             retries=self._retries,
             flops=self._start.flops,
-            seconds=seconds,
+            seconds=self._seconds,
             kernel_seconds=self._total.kernel_seconds,
             traffic_bytes=self._total.traffic_bytes,
             peak_bytes=self._total.peak_bytes,
@@ -246,7 +267,7 @@ class ReportBuilder:
             transports=self._transports(),
             upload_bytes=self._total.upload_bytes,
             direct_bytes=self._total.direct_bytes,
-            worker_names={worker: self._name_of(worker) for worker in +self._mismatches},
+            worker_names=self._names,
         )
 
     def _transports(self) -> dict[str, list[str]]:

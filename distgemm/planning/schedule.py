@@ -2,15 +2,15 @@
 
 import itertools
 import math
-import pickle
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
-from functools import cached_property, lru_cache
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from distgemm.backends.capabilities import Capabilities
 from distgemm.core.chunks import Chunks
-from distgemm.core.geometry import Box, Shape, ceil_div, round_up
+from distgemm.core.geometry import Box, Shape, ceil_div
+from distgemm.core.pickling import PickledOnce
 from distgemm.planning.op import Footprint, Op, Overlap, Port, Role, record_bytes
 
 ALIGNMENT_BYTES = 256  # of every buffer, as cuBLAS asks
@@ -210,7 +210,7 @@ class TileOrder:
 
 
 @dataclass(frozen=True)
-class TileSchedule:
+class TileSchedule(PickledOnce):
     """The tiles, their order and the device's slots: all that a worker needs to compute any run.
 
     A *slot* is memory on the device for one panel or tile.
@@ -272,19 +272,6 @@ class TileSchedule:
             + self.checked * self.output_slots * ALIGNMENT_BYTES  # for their verdicts
         )
 
-    def __reduce__(self) -> tuple[Callable[[bytes], "TileSchedule"], tuple[bytes]]:
-        """Pickle it only once, and unpickle it only once, because jobs repeat their schedules."""
-        return _restored, (self._pickled,)
-
-    @cached_property
-    def _pickled(self) -> bytes:
-        return pickle.dumps([getattr(self, field.name) for field in fields(self)])
-
-
-@lru_cache(maxsize=8)
-def _restored(pickled: bytes) -> TileSchedule:
-    return TileSchedule(*pickle.loads(pickled))
-
 
 def aligned(size: int) -> int:
-    return round_up(size, ALIGNMENT_BYTES)
+    return size + -size % ALIGNMENT_BYTES

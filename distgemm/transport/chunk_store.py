@@ -86,7 +86,7 @@ class ChunkStore:
 
         self._loop.call_soon_threadsafe(add)  # so it runs before any request for the chunk
         previous, self._storing = self._storing, stored
-        if previous is not None:  # storing it may spill others, which must slow the job down
+        if previous and not previous.done():  # storing may spill others, and must then slow the job
             self._finish(previous, stop)
 
     def allocating(self, allocate: Callable[[], T]) -> T:

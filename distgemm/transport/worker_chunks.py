@@ -12,6 +12,7 @@ from distgemm.core import dtypes
 from distgemm.core.chunks import Chunks
 from distgemm.core.dtypes import DType, HostArray
 from distgemm.core.geometry import Box, Shape, shape_of
+from distgemm.core.pickling import PickledOnce
 from distgemm.core.regions import Region
 from distgemm.transport.arrays import read_array
 from distgemm.transport.base import RemoteChunk
@@ -27,7 +28,7 @@ _LOCAL, _REPLICA = "local", "replica"
 
 
 @dataclass(frozen=True, eq=False)
-class WorkerChunksRef:
+class WorkerChunksRef(PickledOnce):
     """An input whose chunks are Dask's data on the workers, and which worker has each."""
 
     name: str
@@ -44,13 +45,14 @@ class WorkerChunksRef:
         return ChunkId(self.name, number) if self.is_resident else None
 
     def holder(self, number: int) -> str:
-        return self.workers[int(self.holders[number])]
+        return self.workers[int(self.holders.item(number))]
 
     def key(self, number: int) -> Key:
-        name = self.names[int(self.holders[number])] if self.names else self.name
+        at = self.holders.item(number)
+        name = self.names[at] if self.names else self.name
         if self.of_dask:
             return (name, *self.chunks.position(number))
-        return chunk_key(name, number, self.holder(number))
+        return chunk_key(name, number, self.workers[at])
 
     def bytes_by_holder(self, box: Box) -> Iterator[tuple[str, int]]:
         """Yield, for each chunk that `box` meets, its worker and the bytes of the overlap."""

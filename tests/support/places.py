@@ -11,6 +11,7 @@ import zarr
 import distgemm as dg
 from distgemm.api.engine import session_of
 from distgemm.core.dtypes import as_stored
+from distgemm.monitor.report import ReportBuilder
 from distgemm.transport.arrays import to_cupy
 from distgemm.transport.device_chunk import is_cupy
 from distgemm.transport.segments import Segment
@@ -195,7 +196,7 @@ def run(rng, engine, directory, op, operands, exact, dtype, **options):
 
 def run_in_any_way(rng, engine, op, placed, options):
     """As a function, by the planner's cuts, in parts, or by a random schedule."""
-    way, session_of(engine).last_report = rng.random(), None
+    way, session_of(engine).last_tally = rng.random(), ReportBuilder()
     if way < 0.15 and not options.get("keep"):
         result = getattr(dg, op)(*placed, **options)
     elif way < 0.3:

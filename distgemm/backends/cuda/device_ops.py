@@ -50,6 +50,7 @@ class CudaOps:
             )
             for half in stream.halves
         ]
+        self._workspace = (0, 0)  # the address and size of that which the handles have
         self._float_kernel = launch.kernel("elementwise.cu", "combine_float")
         self._integer_kernel = launch.kernel("elementwise.cu", "combine_integer")
         self._overflow_search = finite.OverflowSearch(stream)
@@ -67,7 +68,9 @@ class CudaOps:
 
     def begin_job(self, workspace: Array) -> None:
         self.forget_overflows()
-        half_bytes = workspace.size // 2
+        if self._workspace == (place := (workspace.data.ptr, workspace.size)):
+            return
+        self._workspace, half_bytes = place, workspace.size // 2
         for number, handles in enumerate(self._handles):
             for handle in handles:
                 handle.set_workspace(workspace[number * half_bytes : (number + 1) * half_bytes])

@@ -39,6 +39,16 @@ class _Operand(Protocol):
     def fingerprint(self, check: Callable[[], None]) -> str: ...
 
 
+class Repr:
+    """Stands for a value in `digest`, and works out its `repr` only once."""
+
+    def __init__(self, value: object) -> None:
+        self._text = repr(value)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
 def digest(*values: object) -> str:
     """Return a hash of the values' `repr`, in hexadecimal."""
     return xxhash.xxh3_128_hexdigest(repr(values).encode(errors="backslashreplace"))

@@ -50,6 +50,10 @@ class PatternOperand(Operand):
             tuple(array.spec.dtype for array in self._arrays), pattern.has_fill_in, owner
         )
         self.spec = self._arrays[1].spec
+        self._spans = [span for array in self._arrays for span in array.spans]
+        self._relay_chunks = [
+            Chunks.regular(array.spec.shape, (_RELAY_CHUNK_ELEMENTS,)) for array in self._arrays
+        ]
 
     def between(self, start: int, stop: int) -> "PatternOperand":
         """Return the operand of only the blocks in this range of block columns."""
@@ -58,7 +62,7 @@ class PatternOperand(Operand):
 
     @property
     def spans(self) -> Sequence[Span]:
-        return [span for array in self._arrays for span in array.spans]
+        return self._spans
 
     def open(self, writable: bool = False) -> OperandHandle:
         return _PatternHandle((array.open() for array in self._arrays), self._format)
@@ -76,12 +80,9 @@ class PatternOperand(Operand):
     @contextlib.contextmanager
     def export(self, export_context: ExportContext, writable: bool = False) -> Iterator[OperandRef]:
         with contextlib.ExitStack() as exports:
-            chunkings = (
-                Chunks.regular(array.spec.shape, (_RELAY_CHUNK_ELEMENTS,)) for array in self._arrays
-            )
             refs = tuple(
                 exports.enter_context(array.export(replace(export_context, relay_chunks=chunks)))
-                for array, chunks in zip(self._arrays, chunkings, strict=True)
+                for array, chunks in zip(self._arrays, self._relay_chunks, strict=True)
             )
             yield PatternRef(refs, self._format)
 

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from distgemm.ops.spmm.shape import BLOCKS, DENSE, PATTERN
 from distgemm.ops.spmm.steps import SEGMENT_FIELDS, SparseKernel
 
 _LEAST_FILL = 0.75  # of the slots of a segment in a gathered batch
+
+_scheme_of = lru_cache(maxsize=16)(Spmm.scheme)  # a repeated job asks for the same one
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class SpmmKernel:
     def __init__(self, op: Spmm, context: KernelContext) -> None:
         self._op, self._backend, self._device_ops = op, context.backend, context.device_ops
         self._gpu, self._finish, self._check = context.gpu, context.finish, context.check
-        self._scheme = op.scheme(context.capabilities, context.tile, context.step)
+        self._scheme = _scheme_of(op, context.capabilities, context.tile, context.step)
         self._matmul = self._scheme.matmul
         self._total_buffer, *self._batch_buffers = context.scratch
         self._multiplier = Multiplier(

@@ -3,8 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from operator import methodcaller
+from functools import partial
 from typing import Any
 
 from distgemm.core.chunks import Chunks
@@ -21,8 +20,9 @@ from distgemm.core.events import (
 from distgemm.core.locations import Location, MemoryKind
 from distgemm.journal.journal import Journal, open_journal, storage_for
 from distgemm.operands.common.base import ExportContext, Operand
+from distgemm.operands.common.fingerprints import Repr
 from distgemm.operands.common.outputs import Output
-from distgemm.planning.plan import Plan
+from distgemm.planning.plan import Plan, once_per_plan
 from distgemm.runtime.client import replication
 from distgemm.runtime.client.computation import Computation
 from distgemm.runtime.client.resident.budget import mappable_bytes
@@ -35,7 +35,11 @@ from distgemm.transport.base import OperandRef
 from distgemm.transport.worker_chunks import WorkerChunksRef
 
 _POLL_SECONDS = 0.1
-_describe = lru_cache(maxsize=64)(methodcaller("describe"))
+
+
+@once_per_plan
+def _describe(plan: Plan) -> Repr:
+    return Repr(plan.op.describe())
 
 
 @dataclass(frozen=True)
@@ -135,7 +139,7 @@ class Execution:
     ) -> Any:
         def lineage() -> Lineage:
             redo = partial(Execution.compute, plan=plan)
-            return Lineage.of(_describe(plan.op), redo, inputs, self._rounds.check)
+            return Lineage.of(_describe(plan), redo, inputs, self._rounds.check)
 
         computation = Computation(self._rounds, self._export_context(), plan, inputs, journal)
         exports, dtype = computation.exports(), plan.op.output.dtype
@@ -163,7 +167,9 @@ class Execution:
         ):
             refs = {
                 operand: reading.enter_context(
-                    operand.export(replace(export_context, relay_chunks=chunks))
+                    operand.export(
+                        replace(export_context, relay_chunks=chunks) if chunks else export_context
+                    )
                 )
                 for operand, chunks in exports.items()
             }

@@ -98,7 +98,7 @@ class JobRun:
             raise TimeoutError(f"the job is still running after {timeout} s")
         if self._error is not None:
             raise _without_traceback(self._error)
-        if self.report is not None and self.report.overflowed:
+        if self._tally.overflowed and self.report is not None:
             report_overflow(self.report.op + (f" ({printable(self.name)})" if self.name else ""))
         return self._result
 
@@ -119,7 +119,9 @@ class JobRun:
         self.rounds.first_worker = worker
 
     def run(
-        self, scope: contextlib.AbstractContextManager[None], on_report: Callable[[Report], None]
+        self,
+        scope: contextlib.AbstractContextManager[None],
+        on_done: Callable[[ReportBuilder], None],
     ) -> None:
         """Do the job on the calling thread, inside `scope`, and keep its outcome for `result`."""
         work, self._work, start = self._work, None, time.perf_counter()
@@ -141,8 +143,8 @@ class JobRun:
         try:
             by_signal = isinstance(self._error, KeyboardInterrupt | SystemExit)
             self._emit(JobEnded(self.id, state, time.perf_counter() - start, cause, by_signal))
-            if self.report is not None:
-                on_report(self.report)
+            if self._tally.is_done:
+                on_done(self._tally)
         finally:
             self._done.set()
 

@@ -63,7 +63,7 @@ class RoundRunner:
     def new_chunks(self, kind: str, tiling: Chunks, dtype: DType) -> PendingChunks:
         """Return a sink that keeps its chunks on the workers, until `releasing_chunks` ends."""
         name = chunk_name(kind, self.pool.engine + self.new_id())
-        self._pending.append(PendingChunks(name, tiling, dtype, self.pool.claims))
+        self._pending.append(PendingChunks(name, tiling, dtype, self.pool.claims.add))
         return self._pending[-1]
 
     @contextlib.contextmanager

@@ -1,10 +1,11 @@
 """Giving a step its panels: cached in a slot, read in place, or brought by the cheapest way."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 from distgemm.backends.base import Array, StreamEvent
-from distgemm.core.geometry import shape_of
+from distgemm.core.geometry import Shape, shape_of
 from distgemm.core.regions import PanelId, Region, as_box
 from distgemm.runtime.messages import Compute
 from distgemm.runtime.worker.panel_exchange import PanelRequest
@@ -45,17 +46,17 @@ class PanelLoader:
             panels.move_to_end(region)
             return panels[region]
         old = next(iter(panels.values()))  # the least recently used, whose slot is taken over
-        free = old.last_use.result().end if old.last_use else None
         port, shape = self._workspace.schedule.grid.op.inputs[number], shape_of(region)
         strides = port.strides(shape, self._message.sources[number].transposed)
-        slot = backend.view(old.buffer, shape, port.dtype, strides)
         name = getattr(region[0], "kept_as", None) if region and self._uses_kept else None
-        if (resident := self._kept(name, slot)) is None:
+        if (resident := self._kept(name, shape, strides)) is None:
             fragments = list(self._sources[number].fragments(region) or ())
-            resident = self._in_place(number, fragments, slot)
+            resident = self._in_place(number, fragments, strides)
         if resident is not None:
             panel = Panel(old.buffer, old.spare, resident, in_place=True)
         else:
+            free = old.last_use.result().end if old.last_use else None
+            slot = backend.view(old.buffer, shape, port.dtype, strides)
             upload = self._start(number, region, fragments, slot, free)
             fills = self._keeping(name, slot) or _replica_fills(fragments, slot)
             panel = Panel(old.buffer, old.spare, slot, upload, fills=fills)
@@ -63,11 +64,11 @@ class PanelLoader:
         panels[region] = panel
         return panel
 
-    def _kept(self, name: PanelId | None, slot: Array) -> Array:
+    def _kept(self, name: PanelId | None, shape: Shape, strides: Shape) -> Array:
         """Return the panel that an earlier job has kept under this name, or None."""
-        stages, whole = self._stages, (range(slot.size),)
+        stages, whole = self._stages, (range(math.prod(shape)),)
         flat = name and stages.replicas.find(name, None, whole, self._message.job)
-        return None if flat is None else stages.backend.restride(flat, slot.shape, slot.strides)
+        return None if flat is None else stages.backend.restride(flat, shape, strides)
 
     def _keeping(self, name: PanelId | None, slot: Array) -> list[ReplicaFill]:
         """Return the copy that keeps a panel under its name, if it has one and there is room."""
@@ -111,18 +112,20 @@ class PanelLoader:
         is_on_device = self._stages.backend.is_on_device
         return all(x.remote.is_near if x.remote else is_on_device(x.array) for x in fragments)
 
-    def _in_place(self, number: int, fragments: Sequence[Fragment], slot: Array) -> Array:
+    def _in_place(self, number: int, fragments: Sequence[Fragment], strides: Shape) -> Array:
         """Return a view of a resident chunk that can stand for the panel, or None.
 
-        It must have the strides that the panel would have in its slot, or the bits could differ.
+        It must have the `strides` that the panel would have in its slot, or the bits could differ.
         """
         backend, alters = self._stages.backend, self._workspace.kernel.alters_panels
         view = None if alters else self._stages.uploads.in_place(fragments)
         if view is None or not backend.reads_in_place(view, number):
             return None
-        axes = zip(view.shape, view.strides, slot.strides, strict=True)
+        if view.strides == strides:
+            return view
+        axes = zip(view.shape, view.strides, strides, strict=True)
         alike = all(length == 1 or stride == wanted for length, stride, wanted in axes)
-        return backend.restride(view, view.shape, slot.strides) if alike else None
+        return backend.restride(view, view.shape, strides) if alike else None
 
 
 def _replica_fills(fragments: Sequence[Fragment], slot: Array) -> list[ReplicaFill]:

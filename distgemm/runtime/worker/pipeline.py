@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from distgemm.backends.cpu.backend import CpuBackend
 from distgemm.core.errors import DistgemmError, JobCancelled, WorkerUnfit
@@ -260,12 +261,12 @@ class Pipeline:
                 self._collections_due = _COLLECTIONS_AFTER_FAILURE
                 shortages += 1
                 continue
-            usages.append(replace(usage, recomputed=len(suspects)))
+            usages.append(usage)
             runs = [range(n, n + 1) for n in suspects]
             hooks = replace(hooks, on_issued=_nothing, progress=TaskProgress()) if runs else hooks
         total = functools.reduce(operator.add, usages)
-        mismatches = verifier.mismatches
-        return replace(total, retries=shortages + mismatches, mismatches=mismatches)
+        retries = shortages + verifier.mismatches
+        return replace(total, retries=retries, mismatches=verifier.mismatches) if retries else total
 
     def _compute_once(
         self,
@@ -318,10 +319,16 @@ class Pipeline:
             task_io.transports.update(
                 (names[n], DirectTransport.name) for n in task.inputs_from_neighbours
             )
-            usage = _usage(task_io, task.kernel_seconds, task.traffic, self.memory.block.nbytes)
-            native = len(task.native_tiles - tile_writer.suspect_tiles)
-            overflowed = self.stages.device_ops.overflowed
-            usage = replace(usage, shrunk=workspace.shrunk, native=native, overflowed=overflowed)
+            usage = _usage(
+                task_io,
+                task.traffic,
+                task.kernel_seconds,
+                workspace.memory_bytes,
+                shrunk=workspace.shrunk,
+                native=len(task.native_tiles - tile_writer.suspect_tiles),
+                overflowed=self.stages.device_ops.overflowed,
+                recomputed=len(tile_writer.suspect_tiles),
+            )
             return usage, sorted(tile_writer.suspect_tiles)
 
     def _state_of(self, message: Compute) -> _JobState:
@@ -363,7 +370,7 @@ class Pipeline:
         with contextlib.ExitStack() as opened:
             refs = zip(_operand_names(message), (*message.sources, message.sink), strict=True)
             *sources, sink = (
-                opened.enter_context(contextlib.closing(ref.open(replace(task_io, operand=name))))
+                opened.enter_context(contextlib.closing(ref.open(task_io.for_operand(name))))
                 for name, ref in refs
             )
             yield task_io, [*sources, FencedHandle(sink, task_io.permit, fence)]
@@ -376,9 +383,9 @@ class Pipeline:
             mover = BoxMover(self.stages, task_io, hooks.tracer)
             if isinstance(message, Copy):
                 mover.copy(boxes, message.dtype, *handles)
-                return _usage(task_io, 0.0, mover.traffic, 0)
+                return _usage(task_io, mover.traffic)
             overflowed = self._reducer.reduce(message, boxes, handles, mover)
-            return replace(_usage(task_io, 0.0, mover.traffic, 0), overflowed=overflowed)
+            return _usage(task_io, mover.traffic, overflowed=overflowed)
 
     def _check_open(self, job: str) -> None:
         if self._closed or job in self._cancelled:
@@ -445,7 +452,9 @@ def _operand_names(message: TaskMessage) -> list[str]:
     return [PARTS] * (len(message.sources) - len(addends)) + [*addends, OUT]
 
 
-def _usage(task_io: TaskIO, kernel_seconds: float, traffic: Traffic, peak_bytes: int) -> Usage:
+def _usage(
+    task_io: TaskIO, traffic: Traffic, kernel_seconds: float = 0.0, peak_bytes: int = 0, **rest: Any
+) -> Usage:
     transports: dict[str, list[str]] = {}
     for operand, transport in task_io.transports:
         transports.setdefault(operand, []).append(transport)
@@ -458,4 +467,5 @@ def _usage(task_io: TaskIO, kernel_seconds: float, traffic: Traffic, peak_bytes:
         relayed_bytes=sum(task_io.relayed_sizes),
         peer_bytes=sum(task_io.peer_sizes),
         transports=transports,
+        **rest,
     )

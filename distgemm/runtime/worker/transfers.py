@@ -89,6 +89,9 @@ class Transfer:
             future.exception()
 
 
+NO_TRANSFER = Transfer()
+
+
 class _EndedByWaiter(Future[None]):
     """A copy that has begun. The first thread to ask for its outcome calls `finish`."""
 
@@ -189,8 +192,11 @@ class Channel:
         """Return a view of the fragments' region if that is a box of one chunk on this device."""
         if len(fragments) != 1 or not self._backend.is_on_device(fragments[0].array):
             return None
-        inner, indexed = as_box(fragments[0].inner)
-        return None if indexed or fragments[0].place else fragments[0].array[index(inner)]
+        (fragment,) = fragments
+        if fragment.inner == tuple(map(range, fragment.array.shape)) and not fragment.place:
+            return fragment.array
+        inner, indexed = as_box(fragment.inner)
+        return None if indexed or fragment.place else fragment.array[index(inner)]
 
     def commit(
         self, handle: OperandHandle, box: Box, after: StreamEvent, by_waiter: bool = False

@@ -3,6 +3,8 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from distgemm.backends.base import Array
@@ -10,10 +12,21 @@ from distgemm.transport.chunk_store import ChunkStore
 
 SLACK = 1.05  # a block serves a job if it is at most this much too large
 _SPARE_SECONDS, _MOST_SPARES = 1.0, 8
+_MOST_VIEWS = 256  # of a block, that are remembered for the next job with the same slots
+
+
+class Block:
+    """Working memory, of which `part(start, stop)` returns a view."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.nbytes = array, int(array.nbytes)
+        self.part: Callable[[int, int], Array] = lru_cache(_MOST_VIEWS)(
+            lambda start, stop: array[start:stop]
+        )
 
 
 class _Spare(NamedTuple):
-    block: Array
+    block: Block
     since: float
 
 
@@ -26,18 +39,20 @@ class WorkingMemory:
 
     def __init__(self, chunk_store: ChunkStore) -> None:
         self._chunk_store, self._backend = chunk_store, chunk_store.backend
-        self.block: Array = None  # of the latest job
+        self.block: Block | None = None  # of the latest job
         self._spares: deque[_Spare] = deque()  # the oldest first
         self._lock = threading.RLock()  # guards the spares
 
     @property
     def nbytes(self) -> int:
         blocks = (self.block, *(spare.block for spare in self._spares.copy()))
-        return sum(int(block.nbytes) for block in blocks if block is not None)
+        return sum(block.nbytes for block in blocks if block is not None)
 
-    def take(self, needed_bytes: int, limit_bytes: int) -> Array:
+    def take(self, needed_bytes: int, limit_bytes: int) -> Block:
         """Return the next job's block. No task may be using the last job's any more."""
         most_bytes, now = min(needed_bytes * SLACK, limit_bytes), time.monotonic()
+        if self.block and not self._spares and needed_bytes <= self.block.nbytes <= most_bytes:
+            return self.block
         with self._lock:
             if self.block is not None:
                 self._spares.append(_Spare(self.block, now))
@@ -50,10 +65,11 @@ class WorkingMemory:
             while self._spares and (
                 len(self._spares) > _MOST_SPARES or self.nbytes + lacking_bytes > limit_bytes
             ):
-                self._backend.free(self._spares.popleft().block)
+                self._backend.free(self._spares.popleft().block.array)
             self.free_spares(_SPARE_SECONDS)
         if self.block is None:
-            self.block = self._chunk_store.allocating(lambda: self._backend.allocate(needed_bytes))
+            allocate = partial(self._backend.allocate, needed_bytes)
+            self.block = Block(self._chunk_store.allocating(allocate))
         return self.block
 
     def free_spares(self, seconds: float = _SPARE_SECONDS) -> bool:
@@ -61,12 +77,12 @@ class WorkingMemory:
         with self._lock:
             count, due = len(self._spares), time.monotonic() - seconds
             while self._spares and self._spares[0].since <= due:
-                self._backend.free(self._spares.popleft().block)
+                self._backend.free(self._spares.popleft().block.array)
             return len(self._spares) < count
 
     def free(self) -> bool:
         """Free all the blocks, and return whether there were any."""
         block, self.block = self.block, None
         if block is not None:
-            self._backend.free(block)
+            self._backend.free(block.array)
         return self.free_spares(0) or block is not None

@@ -6,7 +6,7 @@ import zlib
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,8 @@ from distgemm.ops.registry import make_checker, make_kernel
 from distgemm.planning.schedule import TileSchedule, aligned
 from distgemm.runtime.messages import Compute
 from distgemm.runtime.worker.panel_exchange import PanelExchange
-from distgemm.runtime.worker.transfers import Channel, Traffic, Transfer
+from distgemm.runtime.worker.transfers import NO_TRANSFER, Channel, Traffic, Transfer
+from distgemm.runtime.worker.working_memory import Block
 from distgemm.transport.arrays import ArrayHandle
 from distgemm.transport.handle import ReplicaTarget
 from distgemm.transport.replicas import ReplicaStore
@@ -68,7 +69,7 @@ class Panel:
     buffer: Array  # the slot's memory for the upload
     spare: Array  # and its memory for `prepared`
     array: Array = None  # the panel as it was uploaded
-    upload: Transfer = field(default_factory=Transfer)
+    upload: Transfer = NO_TRANSFER
     prepared: Array = None  # the panel in the kernel's layout and type, once a step has made that
     last_use: Future[LaunchedStep] | None = None  # the slot is free when this step ends
     in_place: bool = False  # whether `array` is part of a resident chunk, and not in `buffer`
@@ -81,7 +82,7 @@ class OutputSlot:
 
     buffer: Array
     verdict: Array  # the result of the tile's check, with `verify`
-    download: Transfer = field(default_factory=Transfer)
+    download: Transfer = NO_TRANSFER
 
 
 @dataclass
@@ -106,10 +107,11 @@ class Workspace:
     """
 
     def __init__(
-        self, message: Compute, schedule: TileSchedule, memory: Array, stages: Stages
+        self, message: Compute, schedule: TileSchedule, memory: Block, stages: Stages
     ) -> None:
         """`schedule` is the message's, or one that computes the same tiles in less memory."""
         self.job, self.part, self.schedule = message.job, message.part, schedule
+        self.memory_bytes = memory.nbytes
         self.shrunk = message.shrunk or schedule is not message.schedule
         self.has_begun = False  # whether a step has told the device's libraries of this job
         self.steps_advanced = 0  # counts each step when it is launched, and again when it has ended
@@ -122,8 +124,8 @@ class Workspace:
         def take(nbytes: int) -> Array:
             nonlocal used_bytes
             start, used_bytes = used_bytes, used_bytes + aligned(nbytes)
-            assert used_bytes <= memory.size, "the plan's workspace is too small"
-            return memory[start : start + nbytes]
+            assert used_bytes <= memory.nbytes, "the plan's workspace is too small"
+            return memory.part(start, start + nbytes)
 
         sizes = schedule.footprint
         self.library = take(schedule.library_bytes)

@@ -13,6 +13,7 @@ from distgemm.api.engine import session_of
 from distgemm.api.request import make_request
 from distgemm.core.dtypes import promote
 from distgemm.core.locations import IN_MEMORY
+from distgemm.monitor.report import ReportBuilder
 from distgemm.ops.planner import plan_in_parts
 from distgemm.planning.composite_plan import plan_stages
 from distgemm.planning.plan import plan_from
@@ -129,7 +130,7 @@ def test_on_workers_from_and_to_every_place(for_all, engine, tmp_path_factory, c
         result = make_request("einsum", arguments, {"out_dtype": out_dtype}).op.output
         options = {"out_dtype": out_dtype, **places.result(result.shape, result.dtype)}
         options["verify"] = result.dtype != BOOL and draw(st.booleans(), "verify")
-        session_of(engine).last_report = None
+        session_of(engine).last_tally = ReportBuilder()
         if cuts == "planned":
             got = engine.einsum(*arguments, tasks=draw(st.integers(1, 5), "tasks"), **options)
         else:

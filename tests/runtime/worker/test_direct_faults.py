@@ -98,7 +98,7 @@ def test_a_slot_that_is_reused_during_the_copy_is_not_trusted(mortal, tmp_path):
         wait_until(lambda: not pipeline._running)  # its own task needs the reader no longer
         pipeline.stages.exchange.begin_job()
         pipeline._workspace = None
-        pipeline.memory.block.fill(255)
+        pipeline.memory.block.array.fill(255)
         pipeline.stages.backend.synchronize()
 
     run = sharing(mortal, "arrays")

@@ -18,13 +18,13 @@ from distgemm.core import dask_internals
 from distgemm.core.errors import BackendUnavailable, ClusterLost
 from distgemm.core.units import format_count
 from distgemm.planning.hardware import Hardware, Rates
+from distgemm.runtime.client.pool.claims import Claims
 from distgemm.runtime.client.pool.config import EngineConfig
 from distgemm.runtime.client.pool.link import Link
 from distgemm.runtime.client.pool.membership import Membership
 from distgemm.runtime.client.pool.supervisor import Supervisor
 from distgemm.runtime.client.pool.worker_setup import WorkerSetup
 from distgemm.runtime.client.resident.budget import Budget
-from distgemm.runtime.client.resident.claims import Claims
 from distgemm.runtime.messages import Profile
 from distgemm.transport.ipc_server import IpcServer
 

@@ -6,18 +6,35 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
+from distributed import Future
 
 from distgemm.core.chunks import Chunks
-from distgemm.core.dtypes import DType
+from distgemm.core.dtypes import DType, Spec
 from distgemm.core.geometry import Box, shape_of
 from distgemm.core.locations import Location, MemoryKind
-from distgemm.runtime.client.resident.claims import Claim, Claims
 from distgemm.runtime.client.resident.lineage import Lineage
+from distgemm.transport.chunk_store import Key
 from distgemm.transport.worker_chunks import KeptChunksRef, WorkerChunksRef, chunk_key
+
+
+class Claim:
+    """Keeps some chunks on one worker for as long as it lives. `pool/claims.py` makes it."""
+
+    def __init__(self) -> None:
+        self.futures: dict[Key, Future[Any]] = {}  # empty until the scheduler is told
+
+    def is_lost(self, key: Key) -> bool:
+        """Whether the scheduler has said that a chunk is gone."""
+        future = self.futures.get(key)
+        return future is not None and future.status in ("lost", "cancelled", "error")
+
+
+# Returns the claim to some chunks, given their worker, its context's token, and their sizes.
+ClaimMaker: TypeAlias = Callable[[str, str, Mapping[Key, int]], Claim]
 
 
 class ChunkRefs:
@@ -28,6 +45,7 @@ class ChunkRefs:
 
     def __init__(self, ref: WorkerChunksRef, claims: dict[int, Claim], lineage: Lineage) -> None:
         self.lineage, self.freed = lineage, False
+        self.spec = Spec(ref.chunks.shape, ref.dtype)
         self.has_kept_steps = False  # whether workers keep steps of it, as of a sparse matrix
         self.recomputing = threading.Lock()  # held by the job that recomputes lost chunks
         self._users, self._lock = 0, threading.RLock()
@@ -35,9 +53,9 @@ class ChunkRefs:
         self.weak = WeakChunkRefs(ref, lineage, weakref.ref(self))
         self._on_free: Callable[[], object] | None = None
         self.update(ref, claims)
-        holders = ref.holders.reshape(ref.chunks.counts)
-        axes = range(holders.ndim if len(self.bytes_by_worker) > 1 else 0)
-        varying = [axis for axis in axes if np.diff(holders, axis=axis).any()]
+        counts = ref.chunks.counts
+        axes = range(len(counts) if len(self.bytes_by_worker) > 1 else 0)
+        varying = [axis for axis in axes if np.diff(ref.holders.reshape(counts), axis=axis).any()]
         # The location stays as it is when chunks move, so that no loss changes a plan.
         self.location = Location(
             MemoryKind.RESIDENT,
@@ -51,7 +69,7 @@ class ChunkRefs:
         held: Counter[str] = Counter()
         for holder, size in ref.bytes_by_holder(tuple(map(range, ref.chunks.shape))):
             held[holder] += size
-        self.ref, self.bytes_by_worker = replace(ref, is_resident=True), held
+        self.ref, self.bytes_by_worker = ref, held
         self._claims = self._claims | claims
 
     def missing(
@@ -62,12 +80,11 @@ class ChunkRefs:
         Dask may have moved those of a former member, so `find_holders` is asked for their keys.
         """
         ref = self.ref
-        keys = ((number, ref.key(number), x) for number, x in self._claims.items())
-        alive = {number: key for number, key, claim in keys if not claim.is_lost(key)}
-        lost = set(range(ref.chunks.count)) - alive.keys()
+        alive = {n for n, x in self._claims.items() if not (x.futures and x.is_lost(ref.key(n)))}
+        lost = set(range(ref.chunks.count)) - alive
         if moved := [number for number in alive if ref.holder(number) not in members]:
-            holders = find_holders([alive[number] for number in moved])
-            lost.update(number for number in moved if not holders[alive[number]])
+            holders = find_holders(list(map(ref.key, moved)))
+            lost.update(number for number in moved if not holders[ref.key(number)])
         return lost
 
     @property
@@ -122,8 +139,8 @@ class WeakChunkRefs:
 class PendingChunks:
     """The chunks of a result that is being computed, and the workers that have made them."""
 
-    def __init__(self, name: str, chunks: Chunks, dtype: DType, claims: Claims) -> None:
-        self.sink, self._dtype, self._maker_of_claims = KeptChunksRef(name, chunks), dtype, claims
+    def __init__(self, name: str, chunks: Chunks, dtype: DType, make_claim: ClaimMaker) -> None:
+        self.sink, self._dtype, self._make_claim = KeptChunksRef(name, chunks), dtype, make_claim
         self.wanted: set[int] | None = None  # if only these chunks are to be computed
         self._makers: dict[int, str] = {}  # of those that are claimed, by number
         self._claims: dict[int, Claim] = {}
@@ -150,7 +167,9 @@ class PendingChunks:
         """Forget a lost worker's chunks, which a new one at the same address may make again."""
         self._makers = {n: maker for n, maker in self._makers.items() if maker != worker}
 
-    def ref(self, earlier: WorkerChunksRef | None = None) -> WorkerChunksRef:
+    def ref(
+        self, earlier: WorkerChunksRef | None = None, is_resident: bool = False
+    ) -> WorkerChunksRef:
         """Return where the chunks are. Any that were not made here are where `earlier` says."""
         name, chunks = self.sink.name, self.sink.chunks
         places = [
@@ -163,13 +182,15 @@ class PendingChunks:
         holders = np.array([numbers[place] for place in places], np.min_scalar_type(len(numbers)))
         names, workers = (tuple(place[side] for place in numbers) for side in (0, 1))
         name = earlier.name if earlier else name
-        return WorkerChunksRef(name, chunks, self._dtype, workers, holders, names=names)
+        return WorkerChunksRef(
+            name, chunks, self._dtype, workers, holders, names=names, is_resident=is_resident
+        )
 
     def hand_over(self, origin: ChunkRefs | Lineage) -> ChunkRefs:
         """Give the chunks to the array that had lost them, or to a new one with this lineage."""
         if isinstance(origin, Lineage):
-            return ChunkRefs(self.ref(), dict(self._claims), origin)
-        origin.update(self.ref(origin.ref), self._claims)
+            return ChunkRefs(self.ref(is_resident=True), dict(self._claims), origin)
+        origin.update(self.ref(origin.ref, is_resident=True), self._claims)
         return origin
 
     def close(self) -> None:
@@ -179,4 +200,4 @@ class PendingChunks:
 
     def _claim(self, worker: str, token: str, sizes: Mapping[int, int]) -> Claim:
         by_key = {chunk_key(self.sink.name, n, worker): size for n, size in sizes.items()}
-        return self._maker_of_claims.add(worker, token, by_key)
+        return self._make_claim(worker, token, by_key)

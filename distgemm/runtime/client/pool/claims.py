@@ -18,23 +18,12 @@ from distributed import Future
 
 from distgemm.core import dask_internals
 from distgemm.runtime.client.pool.link import Link
+from distgemm.runtime.client.resident.chunk_refs import Claim
 from distgemm.runtime.messages import FREE
 from distgemm.transport.chunk_store import Key
 from distgemm.transport.ipc_server import IpcServer
 
 _WAIT_SECONDS = 0.05  # a claim waits once or twice this long
-
-
-class Claim:
-    """Keeps some chunks on one worker for as long as it lives."""
-
-    def __init__(self) -> None:
-        self.futures: dict[Key, Future[Any]] = {}  # empty until the scheduler is told
-
-    def is_lost(self, key: Key) -> bool:
-        """Whether the scheduler has said that a chunk is gone."""
-        future = self.futures.get(key)
-        return future is not None and future.status in ("lost", "cancelled", "error")
 
 
 class _Waiting(NamedTuple):
@@ -104,6 +93,8 @@ class Claims:
     async def _announce(self, numbers: Iterable[int]) -> None:
         """Tell the scheduler of these claims. The futures of a worker that has left are lost."""
         client, by_worker = self._link.client, dict[str, dict[Key, int]]()
+        if client.status != "running":
+            return
         taken = [x for number in numbers if (x := self._waiting.pop(number, None))]
         for worker, sizes in (x.with_futures(client) for x in taken):
             by_worker.setdefault(worker, {}).update(sizes)
