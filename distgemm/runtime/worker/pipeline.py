@@ -23,6 +23,7 @@ from distgemm.planning.hardware import Rates
 from distgemm.planning.schedule import TileSchedule
 from distgemm.runtime.messages import Compute, Copy, Reduce, TaskMessage
 from distgemm.runtime.worker.box_mover import BoxMover
+from distgemm.runtime.worker.compute_thread import ComputeThread
 from distgemm.runtime.worker.panel_exchange import PanelExchange
 from distgemm.runtime.worker.reducer import Reducer
 from distgemm.runtime.worker.steps import Task
@@ -107,7 +108,7 @@ class Pipeline:
         turns: Turns | None,
     ) -> None:
         self._turns = turns
-        backend, compute = chunk_store.backend, ThreadPoolExecutor(1, "distgemm-compute")
+        backend, compute = chunk_store.backend, ComputeThread()
         self.stages = Stages(
             backend=backend,
             replicas=chunk_store.replicas,

@@ -153,11 +153,11 @@ class Task:
         panels = [
             None if box is None else self._fetch(i, box) for i, box in enumerate(work.regions)
         ]
-        step = self._stages.compute.submit(self._launch, portion, work, panels, amount)
-        self._steps.append(step)
-        started_bytes = self._loader.started_bytes
-        if len(self._steps) == 1 and not started_bytes and kept:
-            step.result()  # it can start at once, and should not have to wait for the GIL
+        compute, started_bytes = self._stages.compute, self._loader.started_bytes
+        # On a GPU, a launch that waits for no transfer takes less time than handing it over.
+        is_quick = self._stages.backend.is_gpu and not started_bytes and (kept or not self._steps)
+        submit = compute.run_here_if_idle if is_quick else compute.submit
+        self._steps.append(step := submit(self._launch, portion, work, panels, amount))
         for panel in filter(None, panels):
             panel.last_use = step
         if started_bytes > before:
@@ -201,7 +201,7 @@ class Task:
     def _launch(
         self, portion: Portion, step: Step, panels: Sequence[Panel | None], amount: Advance
     ) -> LaunchedStep:
-        """On the compute thread, queue a step's kernels behind the copies that it depends on."""
+        """As a call of the compute thread, queue a step's kernels behind the copies it needs."""
         workspace, stream = self._workspace, self._stages.device_ops.stream
         try:
             workspace.check()

@@ -70,7 +70,7 @@ class TileWriter:
         self.suspect_tiles: set[int] = set()  # failed their check, and must be recomputed
 
     def start(self, portion: Portion, end: StreamEvent) -> Transfer:
-        """Start delivering a portion, which is complete at `end`. Runs on the compute thread."""
+        """Start delivering a portion, which is complete at `end`. The step's launch calls this."""
         tile, stages = portion.tile, self._stages
         if self._workspace.checker is None:
             transfer = self._send(portion, end)

@@ -20,6 +20,7 @@ from distgemm.ops.common.kernel import KernelContext
 from distgemm.ops.registry import make_checker, make_kernel
 from distgemm.planning.schedule import TileSchedule, aligned
 from distgemm.runtime.messages import Compute
+from distgemm.runtime.worker.compute_thread import ComputeThread
 from distgemm.runtime.worker.panel_exchange import PanelExchange
 from distgemm.runtime.worker.transfers import NO_TRANSFER, Channel, Traffic, Transfer
 from distgemm.runtime.worker.working_memory import Block
@@ -36,7 +37,7 @@ class Stages:
     replicas: ReplicaStore
     exchange: PanelExchange
     uploads: Channel
-    compute: ThreadPoolExecutor  # one thread, which owns `device_ops`
+    compute: ComputeThread  # only its calls may use `device_ops`
     device_ops: DeviceOps
     verify: ThreadPoolExecutor  # one thread, which reads the result of each tile's check
     downloads: Channel
