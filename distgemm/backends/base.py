@@ -282,7 +282,8 @@ class DeviceOps(Protocol):
         """Put into the list `best` of each query those vectors that rank before its last entry.
 
         The lists have only lower indices than the vectors. Of the two buffers in `scratch`, the
-        first holds the queries' keys with at least one block, and the second a key for each block.
+        first holds the queries' keys with at least one block, and the second `KEYS_PER_BLOCK` for
+        each block.
         """
 
     def score_sample(

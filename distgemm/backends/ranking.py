@@ -32,6 +32,7 @@ from distgemm.core.geometry import ceil_div, round_up
 ENTRY = dtypes.COMPLEX128
 NO_ENTRY = complex(np.nan, np.inf)  # fills a list that has too few, and ranks after all others
 BLOCK = 64  # vectors that are ruled out together by the highest of their keys
+KEYS_PER_BLOCK = 2  # that a GPU keeps: the highest, and a bound on those in other eighths of it
 SUMMARY_ROWS = 3  # for each vector: its squared norm, and two numbers that only a GPU uses
 # Squared norms are regular if they are 0, or within this power of two of 1.
 REGULAR_EXPONENTS = {dtypes.FLOAT32: 100, dtypes.FLOAT64: 900}

@@ -45,7 +45,7 @@ def search_vectors(
     """Do as `DeviceOps.search_vectors`. `multiply` is that of the same `DeviceOps`."""
     factors, key_type = (queries.factor, database.factor), ranking.key_type(database.factor.dtype)
     blocks = ranking.block_count(len(database.factor))
-    maxima = cupy.ndarray((len(best), blocks), key_type, scratch[1].data)
+    maxima = cupy.ndarray((len(best), blocks, ranking.KEYS_PER_BLOCK), key_type, scratch[1].data)
     if is_hopper and database.factor.dtype in dtypes.HALVES and _has_aligned_rows(*factors):
         _fused_maxima(stream, maxima, queries, database, search.metric)
     else:

@@ -31,6 +31,7 @@ RESULTS = ("scores", "indices")
 QUERIES, DATABASE = 0, 1  # the numbers of the inputs
 # The keys take at most this many times the memory of the panels that they are formed from.
 _KEYS_PER_PANELS = 4
+_WHOLE_ROWS = 128  # a section of a multiple of so many queries fills the tiles of a GPU's product
 # Scoring an element exactly takes as long as so many operations of a product, and putting an entry
 # into a list as long as scoring so many elements. These are a CPU's figures.
 _SCORING_FLOPS, _LISTING_ELEMENTS = 250, 64
@@ -49,7 +50,7 @@ class Sections(NamedTuple):
 
     queries: int  # that are searched at once
     keys_bytes: int  # for their keys with some blocks of vectors
-    maxima_bytes: int  # for their highest key in each block of the panel
+    maxima_bytes: int  # for their highest keys in each block of the panel
 
 
 @dataclass(frozen=True)
@@ -139,11 +140,12 @@ class TopK(DenseOp):
         panels_bytes = (queries + step) * self.length * factor.itemsize
         keys = min(capabilities.preferred_scratch_bytes, _KEYS_PER_PANELS * panels_bytes)
         keys = max(BLOCK, keys // key_bytes)
+        maxima = ranking.KEYS_PER_BLOCK * ranking.block_count(step)  # of one query
         # Near a square BLAS is fastest. A section that is wider than tall rules out more at once.
-        rows = max(1, min(queries, math.isqrt(keys) // 2, keys // ranking.block_count(step)))
+        most = min(math.isqrt(keys) // 2, keys // maxima)
+        rows = max(1, min(queries, most - most % _WHOLE_ROWS or most))
         columns = min(vectors, round_up(keys // rows, BLOCK))
-        maxima = rows * ranking.block_count(step)
-        return Sections(rows, rows * columns * key_bytes, maxima * key_bytes)
+        return Sections(rows, rows * columns * key_bytes, rows * maxima * key_bytes)
 
     def footprint(self, capabilities: Capabilities, tile: Shape, step: int) -> Footprint:
         factor, counts = self.method(capabilities).factor, (tile[0], min(step, self.depth))

@@ -184,3 +184,16 @@ def test_bad_input(arguments, options, message, tmp_path, monkeypatch):
 def test_aligned_halves_in_more_blocks_than_a_gpu_looks_at_at_once(engine, rng, metric):
     queries, database = random(rng, (3, 72), "f2"), random(rng, (20_001, 72), "f2")
     assert_topk(engine.topk(queries, database, 10, metric), queries, database, 10, metric)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("f2", 8), ("f4", 3), ("f8", 3)])
+def test_the_best_may_lie_anywhere_in_one_block(engine, rng, dtype, length):
+    """Query i has its best two at place i of a block, and i // 8 + 1 places further on."""
+    angles, numbers = np.linspace(0, 2 * np.pi, 64, endpoint=False), np.arange(64)
+    queries, database = np.zeros((64, length), dtype), random(rng, (64 * 300, length), dtype) / 100
+    queries[:, :2] = np.column_stack((np.cos(angles), np.sin(angles)))
+    places = 64 * (4 * numbers + numbers % 4)[:, None] + np.column_stack(
+        (numbers, (numbers + numbers // 8 + 1) % 64)
+    )
+    database[places] = queries[:, None] * np.array([[1], [0.99]], dtype)
+    np.testing.assert_array_equal(engine.topk(queries, database, 2, "l2")[1], places)

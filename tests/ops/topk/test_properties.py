@@ -30,6 +30,16 @@ def test_any_data(kind, metric, seed):
     assert_topk(dg.topk(*operands, **options), *operands, **options)
 
 
+@pytest.mark.sampled(every=5)
+@pytest.mark.parametrize("k", [3, 100])
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_data_in_many_blocks(engine, kind, metric, k):
+    rng = np.random.default_rng([k, KINDS.index(kind), METRICS.index(metric)])
+    operands = vectors(rng, kind, [(4, 8), (40_001, 8)], [pick(rng, TYPES)] * 2)
+    assert_topk(engine.topk(*operands, k, metric), *operands, k, metric)
+
+
 @pytest.mark.sampled(every=8)
 @pytest.mark.parametrize("seed", range(300))
 def test_any_place_and_cut_gives_the_same_bits(engine, tmp_path, seed):

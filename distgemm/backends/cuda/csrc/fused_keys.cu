@@ -1,5 +1,5 @@
-// The highest key of each query in each block of vectors, on Hopper and for 16-bit factors. The
-// products never leave the registers. The `out` of its tiles has a float for each block.
+// The `Maxima` of each query in each block of vectors, on Hopper and for 16-bit factors. The
+// products never leave the registers. The `out` of its tiles has one element for each block.
 
 #include "matrices.cuh"
 #include "keys.cuh"
@@ -11,48 +11,72 @@ struct Arguments {
   unsigned length;
 };
 
-// Each thread fetches the terms of two vectors, and its warpgroup shares them through the staging
-// area. A thread has 16 keys of each block in each of two rows, and 4 lanes have a whole block.
-struct Maxima {
+static_assert(OWN == TN && TN == 4 * BLOCK, "each of 4 lanes has one block of a tile");
+
+// The vector that goes into a column of a tile. Of every 8 columns, `wgmma` gives 2 to each of 4
+// lanes. In this order a lane has a whole block, and needs no keys of the others.
+INLINE unsigned vector_in(unsigned column) {
+  return column % 8 / 2 * BLOCK + column / 8 * 2 + column % 2;
+}
+
+// Starts the copy of a chunk of a tile's vectors, in that order.
+INLINE void fetch_vectors(unsigned target, const Arguments& a, unsigned first, unsigned term,
+                          unsigned thread) {
+  const unsigned vector = first + vector_in(thread / 8), element = term + thread % 8 * 8;
+  const int vectors = a.tiles.columns - vector, count = min(max(int(a.length - element), 0), 8);
+  const i64 source = a.vectors.address + (vector * a.vectors.pitch + 2 * element);
+  target += swizzled(thread / 8, thread % 8);
+#pragma unroll
+  for (int column = 0; column < TN; column += 16) {
+    const int down = vector_in(column);
+    copy_part(target + 128 * column, source + down * a.vectors.pitch, down < vectors ? 2 * count : 0);
+  }
+}
+
+// Each thread fetches the terms of two columns, and its warpgroup shares them through the staging
+// area. A thread has the keys of one block in each of two rows.
+struct Reduction {
   const Arguments& a;
   double own_terms[2];
 
   INLINE void fetch(const Tiles& t, unsigned number) {
     if (METRIC == DOT) return;
-    const unsigned first = Tile(t, number).column + 2 * (threadIdx.x % 128);
+    const unsigned first = Tile(t, number).column + vector_in(2 * (threadIdx.x % 128));
 #pragma unroll
     for (int e = 0; e < 2; ++e) own_terms[e] = a.summary.term(min(first + e, t.columns - 1));
   }
 
   INLINE void finish(const Tiles& t, const Tile&, const Corner& corner, float (&sum)[OWN / 2],
                      unsigned, unsigned group) const {
-    static_assert(OWN == TN && TN == 4 * BLOCK, "each of 4 lanes stores one block of a tile");
-    const unsigned lane = threadIdx.x % 4;
+    const unsigned block = corner.column / BLOCK + threadIdx.x % 4;
     const float lowest = -infinity();
     if (METRIC != DOT) to_keys(sum, group);
     if (corner.column + TN > t.columns) {
 #pragma unroll
       for (int i = 0; i < OWN / 2; ++i) {
-        if (corner.column + i / 4 * 8 + 2 * lane + i % 2 >= t.columns) sum[i] = lowest;
+        if (block * BLOCK + i / 4 * 2 + i % 2 >= t.columns) sum[i] = lowest;
       }
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float own = lowest;
+      const auto key = [&](int vector) { return sum[vector / 2 * 4 + 2 * half + vector % 2]; };
+      float highest = lowest, others = lowest;
+      unsigned eighth = 0;
 #pragma unroll
-      for (int block = 0; block < 4; ++block) {
-        float highest = lowest;
+      for (int e = 0; e < EIGHTHS; ++e) {
+        float own = key(e);
 #pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          highest = fmaxf(highest, sum[32 * block + i / 2 * 4 + 2 * half + i % 2]);
+        for (int vector = e + EIGHTHS; vector < BLOCK; vector += EIGHTHS) {
+          own = fmaxf(own, key(vector));
         }
-        highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));
-        highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 2));
-        if (block == lane) own = highest;
+        if (own > highest) eighth = e;
+        if (e) others = fmaxf(others, fminf(highest, own));
+        highest = fmaxf(highest, own);
       }
-      const unsigned row = own_row(corner) + 8 * half, block = corner.column / BLOCK + lane;
+      const unsigned row = own_row(corner) + 8 * half;
       if (row < t.rows && block * BLOCK < t.columns) {
-        at<float>(corner.out + (row * t.out_row + 4 * block)) = own;
+        auto* maxima = &at<Maxima<float>>(corner.out + row * t.out_row);
+        maxima[block] = Maxima<float>::of(highest, eighth, others);
       }
     }
   }
@@ -77,10 +101,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) maxima(const __grid_constan
     for (unsigned term = 0; term < a.length; term += 64, ring.advance()) {
       ring.await_empty();
       fetch<TM, false>(ring.buffer(), a.queries, 0, tile.row, t.rows, term, a.length, thread);
-      fetch<TN, false>(ring.buffer() + LEFT_BYTES, a.vectors, 0, tile.column, t.columns, term,
-                       a.length, thread);
+      fetch_vectors(ring.buffer() + LEFT_BYTES, a, tile.column, term, thread);
       arrive_after_words(ring.full());
     }
   };
-  form_tiles<false, false>(t, 0, gather, Maxima{a, {}});
+  form_tiles<false, false>(t, 0, gather, Reduction{a, {}});
 }

@@ -1,4 +1,4 @@
-// The summaries of vectors, and the highest key in each block of them, for a search.
+// The summaries of vectors, and the highest keys in each block of them, for a search.
 
 #include "elements.cuh"
 #include "keys.cuh"
@@ -64,21 +64,26 @@ struct Products {
   unsigned pitch, maxima_pitch, queries, first, count;
 };
 
-// Each team finds the highest key of one query in one block. It passes over NaN.
+// Each team finds the `Maxima` of one query in one block, of which each lane has an eighth.
 extern "C" __global__ void block_maxima(const __grid_constant__ Products a) {
   const unsigned blocks = (a.count + BLOCK - 1) / BLOCK;
   const unsigned team = (blockIdx.x * blockDim.x + threadIdx.x) / TEAM;
   const unsigned query = team / blocks, block = team % blocks;
   if (query >= a.queries) return;
-  Key highest = -infinity();
+  static_assert(TEAM == EIGHTHS, "a lane has an eighth");
+  const unsigned lane = threadIdx.x % TEAM;
+  const Key lowest = -infinity();
+  Key own = lowest;
 #pragma unroll
   for (unsigned i = 0; i < BLOCK; i += TEAM) {
-    const unsigned vector = block * BLOCK + i + threadIdx.x % TEAM;
+    const unsigned vector = block * BLOCK + i + lane;
     if (vector >= a.count) continue;
     const Key product = at<Key>(a.address + (query * a.pitch + sizeof(Key) * vector));
-    highest = fmax(highest, key_of<Key>(product, a.summary.term(a.first + vector)));
+    own = fmax(own, key_of<Key>(product, a.summary.term(a.first + vector)));
   }
-  highest = team_max(highest);
-  const unsigned offset = query * a.maxima_pitch + sizeof(Key) * (a.first / BLOCK + block);
-  if (threadIdx.x % TEAM == 0) at<Key>(a.maxima + offset) = highest;
+  const Key highest = team_max(own);
+  const unsigned eighth = (__ffs(__ballot_sync(team_mask(), own == highest)) - 1) % TEAM;
+  const Key others = team_max(lane == eighth ? lowest : own);
+  auto* maxima = &at<Maxima<Key>>(a.maxima + query * a.maxima_pitch);
+  if (!lane) maxima[a.first / BLOCK + block] = Maxima<Key>::of(highest, eighth, others);
 }

@@ -7,6 +7,8 @@
 #include "vectors.cuh"
 
 constexpr int THREADS = 256, TEAMS = THREADS / TEAM;
+constexpr int RESIDENT_BLOCKS = 4;   // on a multiprocessor, which bounds the registers of `search`
+constexpr int GROUPS_PER_ENTRY = 8;  // of blocks, so that few of the best vectors share a group
 
 struct __align__(16) Entry {
   double cost, index;
@@ -63,11 +65,12 @@ INLINE void sort_entries(unsigned count) {
   }
 }
 
+INLINE Entry stored_entry(const Arguments& a, unsigned rank) {
+  return a.is_first ? Entry{not_a_number(), infinity()} : a.best.of(blockIdx.x)[rank];
+}
+
 INLINE void load_list(const Arguments& a) {
-  const Entry* best = a.best.of(blockIdx.x);
-  for (unsigned i = threadIdx.x; i < a.k; i += THREADS) {
-    entries[i] = a.is_first ? Entry{not_a_number(), infinity()} : best[i];
-  }
+  for (unsigned i = threadIdx.x; i < a.k; i += THREADS) entries[i] = stored_entry(a, i);
   if (!threadIdx.x) filled = a.k;
   __syncthreads();
 }
@@ -99,13 +102,15 @@ INLINE int exponent_of(const Vectors& x, unsigned vector, unsigned length) {
   return largest > 0 && isfinite(largest) ? -ilogb(largest) : 0;
 }
 
-INLINE double exact_cost(const Arguments& a, unsigned vector) {
-  const int query_exponent = METRIC == COSINE ? exponent_of(a.queries, blockIdx.x, a.length) : 0;
-  const int exponent = METRIC == COSINE ? exponent_of(a.vectors, vector, a.length) : 0;
+template <int UNROLLED>
+INLINE double exact_cost(const Vectors& queries, const Vectors& vectors, unsigned vector,
+                         unsigned length) {
+  const int query_exponent = METRIC == COSINE ? exponent_of(queries, blockIdx.x, length) : 0;
+  const int exponent = METRIC == COSINE ? exponent_of(vectors, vector, length) : 0;
   double sum = 0, query_squares = 0, squares = 0;
-#pragma unroll 2
-  for (unsigned e = threadIdx.x % TEAM; e < a.length; e += TEAM) {
-    double q = a.queries.value(blockIdx.x, e), x = a.vectors.value(vector, e);
+#pragma unroll UNROLLED
+  for (unsigned e = threadIdx.x % TEAM; e < length; e += TEAM) {
+    double q = queries.value(blockIdx.x, e), x = vectors.value(vector, e);
     if (METRIC == L2) q = x = q - x;
     if (query_exponent) q = scalbn(q, query_exponent);
     if (exponent) x = scalbn(x, exponent);
@@ -116,6 +121,13 @@ INLINE double exact_cost(const Arguments& a, unsigned vector) {
   const double norms = sqrt(team_sum(query_squares) * team_sum(squares));
   const double cosine = norms == 0 ? sum : sum / norms;
   return cosine > 1 ? -1 : cosine < -1 ? 1 : -cosine;
+}
+
+// Both ways give the same bits. Where the compiler knows the types, the loads overlap.
+INLINE double exact_cost(const Arguments& a, unsigned vector) {
+  const Vectors &q = a.queries, &x = a.vectors;
+  if (q.type != FACTOR || x.type != FACTOR) return exact_cost<2>(q, x, vector, a.length);
+  return exact_cost<8>({q.address, q.pitch, FACTOR}, {x.address, x.pitch, FACTOR}, vector, a.length);
 }
 
 // Has a team score a vector, and append it if it ranks before the list's last entry.
@@ -153,58 +165,136 @@ struct Bounds {
   }
 };
 
-// Returns a cost that k vectors of the panel do not exceed, by the highest keys of its blocks.
-INLINE double ceiling_of(const Arguments& a, const Bounds& bounds, const Key* maxima,
-                         unsigned blocks) {
-  const unsigned needed = a.k + (a.own_index >= 0), groups = min(blocks, a.capacity);
-  if (groups < needed) return infinity();
-  for (unsigned group = threadIdx.x; group < groups; group += THREADS) {
-    double least = infinity();
-#pragma unroll 4
-    for (unsigned block = group; block < blocks; block += groups) {
-      least = fmin(least, bounds.highest(maxima[block], a.summary.norm(block)));
-    }
-    entries[group] = {least, double(group)};
+// Decides which vectors of the panel may be among a query's best.
+struct Filter {
+  const Arguments& a;
+  const Bounds bounds;
+  const Maxima<Key>* const maxima;
+  const unsigned blocks;
+  double ceiling = infinity();  // a cost that k vectors of the panel do not exceed
+
+  INLINE Filter(const Arguments& a)
+      : a(a), bounds(a), maxima(&at<Maxima<Key>>(a.maxima + blockIdx.x * a.maxima_pitch)),
+        blocks((a.count + BLOCK - 1) / BLOCK) {}
+
+  // Whether a vector from `first` on, with at least this cost, may take the place of `last`.
+  INLINE bool admits(double cost, unsigned first, const Entry& last) const {
+    const Entry bound = {a.rounded(cost), double(a.first_index + first)};
+    return !(bound.cost > ceiling) && precedes(bound, last);
   }
-  sort_entries(groups);
-  const double ceiling = a.rounded(entries[needed - 1].cost);
-  __syncthreads();
-  return ceiling;
+  // The same for the list in shared memory, and a vector with at most this key and this norm.
+  INLINE bool admits(Key key, double norm, unsigned first) const {
+    return admits(bounds.lowest(key, norm), first, entries[a.k - 1]);
+  }
+
+  // Reads all the maxima and lowers the ceiling, for which it overwrites `entries`. A thread's
+  // *column* is every THREADS-th block from its own number on. Returns whether that may have a
+  // vector that ranks.
+  INLINE bool survey() {
+    const unsigned needed = a.k + (a.own_index >= 0);
+    const unsigned per_thread = min(a.capacity / THREADS, needed * GROUPS_PER_ENTRY / THREADS + 1);
+    const unsigned groups = min(blocks, per_thread * THREADS);
+    const Entry last = stored_entry(a, a.k - 1);
+    double lowest = not_a_number();
+    for (unsigned group = threadIdx.x; group < groups; group += THREADS) {
+      double least = infinity();  // which one vector of the group does not exceed
+#pragma unroll 8
+      for (unsigned block = group; block < blocks; block += groups) {
+        const double key = maxima[block].highest, norm = a.summary.norm(block);
+        least = fmin(least, bounds.highest(key, norm));
+        lowest = fmin(lowest, bounds.lowest(key, norm));
+      }
+      entries[group] = {least, double(group)};
+    }
+    const auto is_open = [&] {
+      return threadIdx.x < blocks && admits(lowest, threadIdx.x * BLOCK, last);
+    };
+    // With fewer open groups than are needed, the ceiling would rule out no more than the list.
+    if (min(groups, __syncthreads_count(is_open()) * per_thread) >= needed) {
+      sort_entries(groups);
+      ceiling = a.rounded(entries[needed - 1].cost);
+    }
+    return is_open();
+  }
+};
+
+// Numbers that threads append in any order. One thread clears it, between two barriers.
+template <int LENGTH, typename Number = unsigned>
+struct Queue {
+  unsigned count;
+  Number numbers[LENGTH];
+
+  INLINE void append(unsigned number) { numbers[atomicAdd(&count, 1u)] = number; }
+};
+
+// What waits to have its keys formed again: whole blocks, and single eighths, each by its first
+// vector. It is worked off once it has TEAMS items.
+__shared__ Queue<TEAMS + THREADS> open_blocks, open_eighths;
+__shared__ Queue<THREADS, unsigned char> open_columns, open_places;
+
+// The vector at a place of the waiting blocks, which the waiting eighths follow.
+INLINE unsigned waiting_vector(unsigned place) {
+  constexpr unsigned IN_EIGHTH = BLOCK / EIGHTHS;
+  if (place / BLOCK < open_blocks.count) return open_blocks.numbers[place / BLOCK] + place % BLOCK;
+  place -= open_blocks.count * BLOCK;
+  return open_eighths.numbers[place / IN_EIGHTH] + place % IN_EIGHTH * EIGHTHS;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) search(const __grid_constant__ Arguments a) {
-  __shared__ unsigned queue[THREADS], queued;  // blocks that are not ruled out
-  const Key* maxima = &at<Key>(a.maxima + blockIdx.x * a.maxima_pitch);
-  const unsigned blocks = (a.count + BLOCK - 1) / BLOCK;
-  const Bounds bounds(a);
-  const double ceiling = ceiling_of(a, bounds, maxima, blocks);
-  // Whether a vector from `first` on, with at most this key and this norm, may be among the best.
-  const auto may_rank = [&](double key, double norm, unsigned first) {
-    const Entry bound = {a.rounded(bounds.lowest(key, norm)), double(a.first_index + first)};
-    return !(bound.cost > ceiling) && precedes(bound, entries[a.k - 1]);
-  };
-  if (!threadIdx.x) queued = 0;
+// Forms the key of each waiting vector, and then offers those that their keys do not rule out.
+INLINE void offer_waiting(const Arguments& a, const Filter& filter) {
+  const unsigned places = open_blocks.count * BLOCK + open_eighths.count * (BLOCK / EIGHTHS);
+  for (unsigned first = 0; first < places; first += THREADS) {
+    keep_best(a, a.capacity - THREADS);
+    for (unsigned i = threadIdx.x / TEAM; i < min(THREADS, places - first); i += TEAMS) {
+      const unsigned vector = waiting_vector(first + i);
+      if (vector >= a.count) continue;
+      const Key product =
+          product_of(a.query_factors.place(blockIdx.x), a.vector_factors.place(vector), a.length);
+      const Key key = key_of<Key>(product, a.summary.term(vector));
+      if (threadIdx.x % TEAM) continue;
+      if (filter.admits(key, sqrt(a.summary.squares(vector)), vector)) open_places.append(i);
+    }
+    __syncthreads();
+    for (unsigned i = threadIdx.x / TEAM; i < open_places.count; i += TEAMS) {
+      offer(a, waiting_vector(first + open_places.numbers[i]));
+    }
+    __syncthreads();
+    if (!threadIdx.x) open_places.count = 0;
+  }
+  if (!threadIdx.x) open_blocks.count = open_eighths.count = 0;
+  __syncthreads();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    search(const __grid_constant__ Arguments a) {
+  if (!threadIdx.x) open_blocks.count = open_eighths.count = open_columns.count = open_places.count = 0;
+  Filter filter(a);
+  const bool is_open = filter.survey();
+  if (is_open) open_columns.append(threadIdx.x);
+  const unsigned columns = __syncthreads_count(is_open);
+  if (!columns) return;
   load_list(a);
-  for (unsigned start = 0; start < blocks; start += THREADS) {
-    const unsigned block = start + threadIdx.x;
-    const bool stays = block < blocks && may_rank(maxima[block], a.summary.norm(block), block * BLOCK);
-    if (stays) queue[atomicAdd(&queued, 1u)] = block;
-    const unsigned places = __syncthreads_count(stays) * BLOCK;
-    if (!places) continue;
-    for (unsigned first = 0; first < places; first += THREADS) {
-      keep_best(a, a.capacity - THREADS);
-      const unsigned end = min(first + THREADS, places);
-      for (unsigned place = first + threadIdx.x / TEAM; place < end; place += TEAMS) {
-        const unsigned vector = queue[place / BLOCK] * BLOCK + place % BLOCK;
-        if (vector >= a.count) continue;
-        const Key product =
-            product_of(a.query_factors.place(blockIdx.x), a.vector_factors.place(vector), a.length);
-        const Key key = key_of<Key>(product, a.summary.term(vector));
-        if (may_rank(key, sqrt(a.summary.squares(vector)), vector)) offer(a, vector);
+  // The blocks of the open columns go row by row, so that low indices come first and rule ties out.
+  const unsigned cells = columns * ((filter.blocks + THREADS - 1) / THREADS);
+  for (unsigned start = 0, waiting = 0; start < cells; start += THREADS) {
+    const unsigned cell = start + threadIdx.x;
+    const unsigned block = cell / columns * THREADS + open_columns.numbers[cell % columns];
+    bool stays = false;
+    if (block < filter.blocks) {
+      const Maxima<Key> maxima = filter.maxima[block];
+      const double norm = a.summary.norm(block);
+      stays = filter.admits(maxima.highest, norm, block * BLOCK);
+      if (stays && filter.admits(maxima.others(), norm, block * BLOCK)) {
+        open_blocks.append(block * BLOCK);
+      } else if (stays) {
+        open_eighths.append(block * BLOCK + maxima.eighth());
       }
     }
-    if (!threadIdx.x) queued = 0;
-    __syncthreads();
+    waiting += __syncthreads_count(stays);
+    if (waiting >= TEAMS || (waiting && start + THREADS >= cells)) {
+      offer_waiting(a, filter);
+      waiting = 0;
+    }
   }
   store_list(a);
 }
