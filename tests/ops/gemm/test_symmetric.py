@@ -83,10 +83,11 @@ def test_a_plan_for_one_matrix_serves_two_and_the_reverse(engine, x):
 
 
 def test_workers_divide_the_sum_and_read_each_row_once(engine, rng):
-    x = random(rng, (200_000, 64))
-    assert_close(engine.matmul(x.T, x), wide(x).T @ x)
+    x, workers = random(rng, (200_000, 64)), len(engine.client.nthreads())
+    # Without `tasks`, so little work is not worth a second GPU.
+    assert_close(engine.matmul(x.T, x, tasks=workers), wide(x).T @ x)
     report = engine.last_report
-    assert report.upload_bytes == x.nbytes and report.workers == len(engine.client.nthreads())
+    assert report.upload_bytes == x.nbytes and report.workers == workers
 
 
 @pytest.mark.sampled(every=2)
