@@ -9,12 +9,14 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import DataNode, Task
 from distributed import Client, Future, Scheduler
 from distributed.comm.addressing import get_address_host
+from distributed.protocol.serialize import families
 from distributed.scheduler import DEFAULT_EXTENSIONS
 from distributed.utils import format_dashboard_link, get_ip
 from distributed.worker_state_machine import FreeKeysEvent
@@ -417,6 +419,29 @@ def wrap_tls_io(decorate: Callable[[Any], Any]) -> None:
 def wrap_tls_start(decorate: Callable[[Any], Any]) -> None:
     """Decorate the method `(stream, ...)` that begins the handshake of an outgoing connection."""
     IOStream.start_tls = decorate(IOStream.start_tls)  # type: ignore[method-assign]
+
+
+# Serializers
+
+
+def wrap_serializers(describe: Callable[[Any], Any], restore: Callable[[Any, Any], Any]) -> None:
+    """Send `describe(value)` with each value that Dask moves or spills other than by pickling it.
+
+    Unless that is None, the receiver gets `restore(value, description)` in the place of the value.
+    """
+
+    def dumps(original: Callable[..., Any], value: Any, **context: Any) -> Any:
+        header, frames = original(value, **context)
+        description = describe(value)
+        return header if description is None else header | {"distgemm": description}, frames
+
+    def loads(original: Callable[..., Any], header: Any, frames: Any) -> Any:
+        value = original(header, frames)
+        return restore(value, header["distgemm"]) if "distgemm" in header else value
+
+    for name in ("dask", "cuda"):
+        own_dumps, own_loads, takes_context = families[name]
+        families[name] = partial(dumps, own_dumps), partial(loads, own_loads), takes_context
 
 
 # Dask arrays

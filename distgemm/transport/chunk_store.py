@@ -245,7 +245,7 @@ def as_array(value: Any) -> Array:
         import cupy
 
         cupy.cuda.get_current_stream().synchronize()  # Dask does not wait for a task's kernels
-        return value.view(dtypes.as_stored(value.dtype))  # Dask sends bfloat16 as voids
+        return value.view(dtypes.as_stored(value.dtype))  # Dask alone sends bfloat16 as voids
     if isinstance(value, np.ma.MaskedArray) or not isinstance(
         value, np.ndarray | np.generic | int | float | complex
     ):

@@ -1,10 +1,11 @@
-"""A chunk in device memory, as a value that Dask can move and spill."""
+"""Chunks in device memory, as values that Dask can move and spill."""
 
 import functools
 from typing import Any
 
 from distgemm.backends.base import Array, Backend
 from distgemm.backends.registry import open_backend
+from distgemm.core import dask_internals, dtypes
 from distgemm.core.dtypes import DType, HostArray
 from distgemm.core.errors import BackendUnavailable
 from distgemm.core.geometry import Shape
@@ -54,4 +55,10 @@ def _unpickle_chunk(data: HostArray, on_gpu: bool, *view: Any) -> DeviceChunk:
     return DeviceChunk(_backend("cpu"), data, *view)
 
 
+def _lost_type(value: Any) -> str | None:
+    """Name the type of a CuPy array that would arrive as voids: Dask sends only a type's code."""
+    return value.dtype.name if is_cupy(value) and value.dtype in dtypes.BITS_OF else None
+
+
 _backend = functools.cache(open_backend)
+dask_internals.wrap_serializers(_lost_type, lambda array, name: array.view(name))

@@ -158,6 +158,21 @@ def test_types(engine, rng, dtype):
         assert got.dtype == a.dtype and np.array_equal(got, a)
 
 
+def test_bfloat16_chunks_keep_their_type_when_dask_moves_them(engine, rng):
+    a, client = random(rng, (9, 7), bfloat16), engine.client
+    lazy = engine.put(a, tasks=2).to_dask()
+    for array, expected in ((lazy, a), (lazy.T, a.T), (engine.matmul(lazy, a.T), None)):
+        futures = futures_of(client.persist(array))
+        for worker in client.nthreads():
+            types = client.submit(
+                lambda xs: {x.dtype for x in xs}, futures, workers=[worker], pure=False
+            )
+            assert types.result() == {a.dtype}
+        assert {chunk.dtype for chunk in client.gather(futures)} == {a.dtype}
+        got = on_host(array.compute(scheduler=client))
+        assert np.array_equal(got, on_host(array.compute()) if expected is None else expected)
+
+
 def test_it_keeps_its_resident_until_that_is_freed(engine, rng):
     a, before = random(rng, (40, 40)), set(held(engine.client))
     lazy = engine.put(a, tasks=2).to_dask()

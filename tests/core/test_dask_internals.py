@@ -20,6 +20,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, Event, Nanny, Scheduler, SchedulerPlugin, Worker, get_worker
+from distributed.protocol import deserialize, serialize
 from distributed.scheduler import DEFAULT_EXTENSIONS
 from tornado import web
 from tornado.iostream import IOStream, SSLIOStream
@@ -470,3 +471,12 @@ def test_the_scheduler_unpickles_a_graph_and_a_plugin_places_its_tasks(client, k
     wait_until(data.done)
     placed = client.submit(lambda *_: get_worker().address, data, Probe(), pure=False)
     assert placed.result() == second
+
+
+def test_serializers_can_be_wrapped(monkeypatch):
+    for name in ("dask", "cuda"):  # which are put back afterwards
+        monkeypatch.setitem(internals.families, name, internals.families[name])
+    marked = np.arange(3, dtype="u2")
+    internals.wrap_serializers(lambda x: "i2" if x is marked else None, np.ndarray.view)
+    got, other = (deserialize(*serialize(x)) for x in (marked, marked.copy()))
+    assert (got.dtype, other.dtype, got.tolist()) == ("i2", "u2", [0, 1, 2])
