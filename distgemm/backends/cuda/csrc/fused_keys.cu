@@ -29,7 +29,8 @@ INLINE void fetch_vectors(unsigned target, const Arguments& a, unsigned first, u
 #pragma unroll
   for (int column = 0; column < TN; column += 16) {
     const int down = vector_in(column);
-    copy_part(target + 128 * column, source + down * a.vectors.pitch, down < vectors ? 2 * count : 0);
+    const unsigned bytes = down < vectors ? 2 * count : 0;
+    copy_part(target + 128 * column, source + down * a.vectors.pitch, bytes);
   }
 }
 

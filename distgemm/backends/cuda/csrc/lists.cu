@@ -187,9 +187,9 @@ struct Filter {
     return admits(bounds.lowest(key, norm), first, entries[a.k - 1]);
   }
 
-  // Reads all the maxima and lowers the ceiling, for which it overwrites `entries`. A thread's
-  // *column* is every THREADS-th block from its own number on. Returns whether that may have a
-  // vector that ranks.
+  // Reads all the maxima, and sets the ceiling from the best of each *group* of blocks, which it
+  // sorts in `entries`. A thread's *column* is every THREADS-th block from its own number on, and
+  // holds whole groups. Returns whether that is *open*: whether it may have a vector that ranks.
   INLINE bool survey() {
     const unsigned needed = a.k + (a.own_index >= 0);
     const unsigned per_thread = min(a.capacity / THREADS, needed * GROUPS_PER_ENTRY / THREADS + 1);
@@ -227,9 +227,10 @@ struct Queue {
   INLINE void append(unsigned number) { numbers[atomicAdd(&count, 1u)] = number; }
 };
 
-// What waits to have its keys formed again: whole blocks, and single eighths, each by its first
-// vector. It is worked off once it has TEAMS items.
+// The whole blocks and the single eighths whose keys must be formed again, each by its first vector.
+// They wait until there are TEAMS of them.
 __shared__ Queue<TEAMS + THREADS> open_blocks, open_eighths;
+// The columns that the survey leaves, and the places of a round that their own keys leave.
 __shared__ Queue<THREADS, unsigned char> open_columns, open_places;
 
 // The vector at a place of the waiting blocks, which the waiting eighths follow.
@@ -267,12 +268,14 @@ INLINE void offer_waiting(const Arguments& a, const Filter& filter) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     search(const __grid_constant__ Arguments a) {
-  if (!threadIdx.x) open_blocks.count = open_eighths.count = open_columns.count = open_places.count = 0;
+  if (!threadIdx.x) {
+    open_blocks.count = open_eighths.count = open_columns.count = open_places.count = 0;
+  }
   Filter filter(a);
   const bool is_open = filter.survey();
   if (is_open) open_columns.append(threadIdx.x);
   const unsigned columns = __syncthreads_count(is_open);
-  if (!columns) return;
+  if (!columns && !a.is_first) return;
   load_list(a);
   // The blocks of the open columns go row by row, so that low indices come first and rule ties out.
   const unsigned cells = columns * ((filter.blocks + THREADS - 1) / THREADS);
