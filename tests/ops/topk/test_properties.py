@@ -5,7 +5,7 @@ import pytest
 
 import distgemm as dg
 from tests.ops.topk.reference import KINDS, METRICS, assert_topk, vectors
-from tests.support import FLOATS
+from tests.support import BACKEND, FLOATS
 from tests.support.places import Places, pick, run_in_any_way, values_of
 
 TYPES = [dtype for dtype in FLOATS if dtype.kind != "c"]
@@ -45,7 +45,7 @@ def test_any_data_in_many_blocks(engine, kind, metric, k):
 def test_any_place_and_cut_gives_the_same_bits(engine, tmp_path, seed):
     rng = np.random.default_rng(seed)
     operands, options = problem(rng, pick(rng, KINDS), pick(rng, METRICS))
-    expected = engine.topk(*operands, **options)
+    expected, in_process = (api.topk(*operands, **options) for api in (engine, dg))
     assert_topk(expected, *operands, **options)
 
     places = Places(rng, tmp_path, engine)
@@ -55,5 +55,8 @@ def test_any_place_and_cut_gives_the_same_bits(engine, tmp_path, seed):
     options |= {"keep": "keep" in first, "verify": bool(rng.random() < 0.5)}
     result = run_in_any_way(rng, engine, "topk", list(map(places.operand, operands)), options)
     assert all(x is y for x, y in zip(result, options.get("out", result), strict=True))
-    for got, wanted in zip(values_of(result, rng, engine), expected, strict=True):
-        assert got.astype(wanted.dtype).tobytes() == wanted.tobytes()
+    # Without a report it may have run in this process, and a CPU sums in another order than a GPU.
+    allowed = [expected] if engine.last_report or BACKEND == "cpu" else [expected, in_process]
+    got = zip(values_of(result, rng, engine), expected, strict=True)
+    bits = [x.astype(wanted.dtype).tobytes() for x, wanted in got]
+    assert bits in [[x.tobytes() for x in pair] for pair in allowed]
