@@ -24,6 +24,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.glob("*.py")))
 def test_example(engine, monkeypatch, capsys, name):
     argument, printed = EXAMPLES[name]

@@ -82,7 +82,7 @@ def network(name, rng):
     return model, image, logits
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "nodes"), [("resnet50", 54), ("shufflenet", 50)])
 def test_a_network_gives_the_reference_result(engine, rng, monkeypatch, name, nodes):
     model, image, logits = network(name, rng)

@@ -84,6 +84,7 @@ def test_the_seed_is_the_commit_or_else_follows_the_sources(project, monkeypatch
     assert seed_of(project) != without_git
 
 
+@pytest.mark.slow
 def test_xdists_workers_run_the_sample_of_the_printed_commit(project):
     seed = commit(project)
     assert run_pytest(project, "-p", "xdist.plugin", "-n", "2") == expected(seed)

@@ -223,6 +223,7 @@ def test_a_dropped_engine_closes_itself(engine):
     wait_until(lambda: not any(name in names for names in engine.client.run(contexts).values()), 20)
 
 
+@pytest.mark.slow
 def test_cancelling_while_dask_fetches_a_result_spares_the_client(monkeypatch):
     def slow_down(dask_scheduler):
         async def gather(keys):

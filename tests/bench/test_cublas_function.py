@@ -157,6 +157,7 @@ def test_the_arguments_are_in_cublas_order():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND != "cpu" or WORKERS != 2, reason="needs two CPU workers")
 def test_on_a_cluster_the_worker_that_is_held_back_is_flagged(engine, tmp_path):
     (slow, process), _ = engine.client.run(os.getpid).items()

@@ -95,6 +95,7 @@ def test_a_cluster_is_joined_shared_closed_to_strangers_and_stopped(started, tmp
     assert not os.listdir() and not alive(processes)
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_use_its_gpu_fails_the_check(started, tmp_path):
     head = started("--backend=cpu", "--workers=1", env=one_gpu_for_nvml(tmp_path))
     out, err = run("cluster", "wait", "--hosts=1", "--check-gpus", status=2)

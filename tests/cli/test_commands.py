@@ -65,6 +65,7 @@ def test_matmul_on_an_embedded_cluster():
     assert done.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_closed_standard_streams():
     line = command("matmul a.npy b.npy -o c.npy --backend cpu --workers 1")
     subprocess.run(line, preexec_fn=lambda: os.closerange(0, 3), check=True)
@@ -80,6 +81,7 @@ def test_gemm(cluster):
     assert (done.stdout, done.stderr) == ("", "")
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("points", ["zero.npy 1", "--a-zero-point 1,2 --b-zero-point 1"])
 def test_matmul_integer(cluster, points):
     np.save("x.npy", np.array([[1, 2], [3, 4]], "u1"))
@@ -117,6 +119,7 @@ def test_convolutions(cluster, rng, line, options):
     assert_close(np.load("y.npy"), loops(*operands, **options), "f4")
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("points", ["3 zero.npy", "--x-zero-point 3 --w-zero-point 1,2"])
 def test_conv_integer(cluster, points):
     np.save("x.npy", np.array([[[4, 5, 6]]], "u1"))
@@ -143,6 +146,7 @@ def test_spmm_chooses_a_block_size_and_reports_the_fill(cluster, rng):
     assert "fill 19.9%" in done.stderr
 
 
+@pytest.mark.slow
 def test_spmm_of_a_saved_matrix(cluster):
     dg.BlockEll.from_dense(np.load("a.npy")[0], 4).save("a.bell")
     done = run(f"spmm a.bell b.npy b.npy -o c.npy --beta -1 --tasks 3 -q {cluster}")
@@ -162,7 +166,7 @@ def test_dry_run_prints_the_plan_and_writes_no_result(cluster):
     assert sorted(os.listdir()) == ["a.npy", "b.npy", "plan.json"]
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -116,6 +116,7 @@ def test_one_job_of_another_client_is_cancelled_and_only_with_credentials(
     assert shown in line and "cancelled" in line
 
 
+@pytest.mark.slow
 def test_the_other_jobs_of_a_file_go_on_unless_they_need_a_cancelled_one(
     engine, limited, scheduler_file, tmp_path
 ):

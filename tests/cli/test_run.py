@@ -117,6 +117,7 @@ def test_a_run_that_is_stopped_goes_on(cluster, tmp_path, number, status):
     assert_close(np.load("last.npy"), exact)
 
 
+@pytest.mark.slow
 def test_without_its_scheduler_a_run_ends_and_says_what_is_left(tmp_path):
     long_jobs(tmp_path)
     process = start("run", "jobs.json", "--backend", BACKEND, "--workers=1", "--parallel=1")

@@ -69,7 +69,7 @@ def sbatch(slurm, directory, nodes, *flags, recorded=False, **variables):
     return slurm.job(number)["ExitCode"], (directory / "log").read_text()
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize(
     ("nodes", "flags"),
     [
@@ -113,6 +113,7 @@ def test_cpus_are_used_on_request_or_where_there_is_no_gpu(slurm, directory, nod
     assert "--backend cpu " in (directory / "engine").read_text()
 
 
+@pytest.mark.slow
 @needs_no_gpu
 def test_the_job_fails_if_an_allocated_gpu_is_not_visible(slurm, directory):
     status, log = sbatch(slurm, directory, ["two", "none"])

@@ -27,6 +27,7 @@ def test_this_machine():
     assert all((word in out) == (BACKEND == "cuda") for word in ("GPU-", "cuBLAS 1", "driver "))
 
 
+@pytest.mark.slow
 def test_a_limit_that_stops_workers_is_named_with_its_remedy():
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
@@ -40,6 +41,7 @@ def test_a_limit_that_stops_workers_is_named_with_its_remedy():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(WORKERS < 2, reason="needs two workers")
 def test_each_pair_of_workers_has_its_rate_or_a_warning(engine):
     out, _ = run("doctor", "--scheduler", engine.client.scheduler.address, "--backend", BACKEND)

@@ -30,7 +30,7 @@ def saved_tiles(journal):
     return sum(len(tiles) for line in lines for _, tiles in json.loads(line[9:])["tiles"])
 
 
-@pytest.mark.sampled(every=5)
+@pytest.mark.sampled(every=12)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(
     ("in_files", "name", "options"),
@@ -78,6 +78,7 @@ def test_a_sum_that_is_cut_across_workers_keeps_its_parts(small, tmp_path, after
     assert not hidden(tmp_path)
 
 
+@pytest.mark.slow
 def test_resident_operands_that_are_put_again_are_recognised(small, tmp_path):
     work, out = workload("spmm"), tmp_path / "c.npy"
     expected = work.resident(small).bits(small, out=out)
@@ -106,7 +107,7 @@ def change_file(work, number):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize("change", [change_element, change_file])
 @pytest.mark.parametrize(("op", "number"), [("gemm", 0), ("gemm", 2), ("spmm", 1)])
 def test_a_changed_input_starts_afresh_and_says_so(small, tmp_path, op, number, change):
@@ -121,7 +122,7 @@ def test_a_changed_input_starts_afresh_and_says_so(small, tmp_path, op, number, 
     assert not hidden(tmp_path)
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize(
     ("op", "options"),
     [
@@ -158,6 +159,7 @@ def test_no_damage_to_a_journal_gives_a_wrong_result(small, tmp_path, rng):
         assert work.bits(small, out=out) == expected
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 4096)])
 def test_a_partial_file_that_is_gone_or_cut_short_starts_afresh(small, tmp_path, harm):
     work, out = workload("gemm"), tmp_path / "c.npy"
@@ -223,7 +225,7 @@ def test_after_kill_9_of_everything_the_same_command_goes_on(limited, long_job, 
     assert not hidden(tmp_path)
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "everyone"), [(signal.SIGTERM, True), (signal.SIGUSR1, False)], ids=["TERM", "USR1"]
 )

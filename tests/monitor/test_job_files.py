@@ -67,6 +67,7 @@ def test_a_viewer_gets_only_the_jobs_that_have_changed(engine, tmp_path):
         assert since(other) >= {"one", "two"}
 
 
+@pytest.mark.slow
 def test_a_job_that_waits_can_be_cancelled(engine, tmp_path):
     path = job_file(tmp_path, first="a.npy", doomed="first.npy", third="doomed.npy", free="a.npy")
     with ThreadPoolExecutor() as threads:

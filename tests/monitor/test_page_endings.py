@@ -17,7 +17,7 @@ from tests.support import BACKEND, injected, wait_until
 from tests.support.workloads import name_of, signalling, workload
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("tab", ["in front", "in the background"])
 def test_the_last_failure_of_an_embedded_cluster_reaches_the_page(browser, tmp_path, tab):
     path = job_file(tmp_path, good="a.npy", bad=spoilt(tmp_path / "bad.zarr"), after="bad.npy")

@@ -55,7 +55,7 @@ def test_routes_metrics_and_bar_move_before_a_task_has_ended(limited, capsys):
     )
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize("op", ["gemm", "conv", "spmm", "einsum", "topk", "grouped_matmul"])
 def test_the_steps_of_a_task_add_up_to_it(limited, op):
     engine = limited(memory_limit=LIMIT, workers=1)
@@ -72,6 +72,7 @@ def test_the_steps_of_a_task_add_up_to_it(limited, op):
         assert shares == sorted(shares) and 0.5 < shares[-1] < 1 + 1e-9
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.skipif(BACKEND != "cpu", reason="a GPU's steps are short")
 @pytest.mark.parametrize(("fault", "moves"), [(injected.compute, True), (injected.pause, False)])
 def test_one_long_step_advances_only_while_it_computes(limited, fault, moves):

@@ -39,6 +39,7 @@ def test_a_dry_run_writes_the_plan(flags, tmp_path):
     assert "Plan for matmul" in parsed((tmp_path / "plan.html").read_text())[0]
 
 
+@pytest.mark.slow
 def test_the_page_of_a_job_file_has_every_job_however_the_run_ends(flags, tmp_path):
     zarr = pytest.importorskip("zarr")
     zarr.create_array("bad.zarr", data=np.ones((64, 64), "f4"))

@@ -56,7 +56,7 @@ def test_submit_copies_small_arrays(engine):
     assert [np.unique(job.result()).tolist() for job in jobs] == [[N * x] for x in range(4)]
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("kind", ["array", "shared", "blocks", "zarr", "hdf5"])
 @pytest.mark.parametrize("undone", [False, True])
 def test_a_change_to_a_larger_array_never_reaches_a_submitted_job(
@@ -112,6 +112,7 @@ def test_a_caller_may_write_another_part_of_a_file_that_its_job_reads(small, tmp
     assert np.all(product_of(both[0]).disturbed(small, lambda _: both[1].fill(2)) == N)
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize(
     "change",
     [
@@ -123,7 +124,6 @@ def test_a_caller_may_write_another_part_of_a_file_that_its_job_reads(small, tmp
     ids=["rewritten", "chunk deleted", "chunks deleted", "all deleted"],
 )
 @pytest.mark.parametrize("opener", [str, zarr.open, dask.array.from_zarr])
-@pytest.mark.sampled(every=2)
 def test_zarr_chunks_that_change_or_vanish_fail_the_job(small, tmp_path, change, opener):
     as_zarr(path := tmp_path / "a.zarr")
     with pytest.raises(dg.JobFailed, match=r"the operand a.* has changed or vanished"):
@@ -207,7 +207,7 @@ def test_a_resume_sees_the_other_byte_order(small, tmp_path):
         assert np.all(np.load(product_of(a.view(">i2")).run(small, out=out)) == N)
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.slow
 def test_a_resident_is_not_rebuilt_from_a_file_that_has_changed(mortal, dirty):
     resident = mortal.put(dirty.filename, tasks=4)
     dirty[...] = 2

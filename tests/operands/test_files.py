@@ -13,6 +13,7 @@ from distgemm.operands.registry import resolve
 from tests.support import assert_product, bfloat16, random, saved, wait_until
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", ["<f4", ">f4", ">c16", "i1"])
 @pytest.mark.parametrize("shape", [(3, 40, 9000), (9000, 40, 3), (700_000,)])
@@ -88,6 +89,7 @@ def test_a_replaced_output_keeps_its_link_and_permissions(api, tmp_path):
     np.testing.assert_array_equal(np.load(target), np.eye(2))
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("fault", ["cancelled", "shortened", "rewritten", "deleted"])
 def test_an_unfinished_job_spares_the_existing_output(limited, tmp_path, fault):
     engine = limited(memory_limit="128KiB")

@@ -86,6 +86,7 @@ def test_a_job_that_names_another_member_runs_again(engine, tmp_path, a):
         assert_close(np.load(tmp_path / "c.npy"), factor * a.sum(axis=1))
 
 
+@pytest.mark.slow
 def test_a_command_finds_the_compression_filters_itself(engine, tmp_path, a):
     operands = written(tmp_path, "m.tar.gz", a), written(tmp_path, "zstd.h5:A", a.T)
     cluster = ("--scheduler", engine.client.scheduler.address, "--backend", BACKEND)

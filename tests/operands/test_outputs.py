@@ -59,6 +59,7 @@ def no_flock(monkeypatch):
     monkeypatch.setattr(fcntl, "flock", refuse)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["c.npy", "c.zarr"])
 def test_two_jobs_do_not_mix_on_a_file_system_without_flock(small, tmp_path, no_flock, name):
     test_two_jobs_with_one_output_do_not_mix(small, tmp_path, "gemm", name)

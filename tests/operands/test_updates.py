@@ -71,7 +71,7 @@ def test_out_may_be_an_input_under_any_alias(small, tmp_path, x, alias):
     assert np.array_equal(out[...], x.T @ x) and not hidden(tmp_path)
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("alias", ALIASES[:4])
 def test_out_may_be_an_input_when_a_worker_is_killed(mortal, tmp_path, x, alias):
     a, out = alias(mortal, tmp_path, x)
@@ -125,7 +125,7 @@ def interrupted(engine, directory, name, when, number, way):
     return path, np.unique(zarr.open(path)[...] if "zarr" in name else np.load(path)).tolist()
 
 
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=9)
 @pytest.mark.parametrize(
     ("name", "when", "number", "way"),
     [

@@ -41,6 +41,7 @@ def test_a_long_sum_is_split_across_workers_and_scaled_once(small, work):
     assert_close(plan(a, b), 3 * np.vecdot(a, b))
 
 
+@pytest.mark.slow
 def test_it_survives_a_killed_worker(mortal, work):
     expected = run(mortal, work)
     assert work.disturbed(mortal, signalling(mortal)).tobytes() == expected.tobytes()

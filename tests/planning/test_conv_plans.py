@@ -88,6 +88,7 @@ def test_groups_images_space_and_filters_can_each_be_cut(x, w, group, axis):
     assert plan.schedule.grid.counts[axis] >= plan.tasks >= 8
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("seed", range(100))
 def test_random_plans_keep_their_limits(seed):
     rng = np.random.default_rng(seed)

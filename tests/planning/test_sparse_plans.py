@@ -38,7 +38,7 @@ def work_by_worker(plan, a):
     return np.array(found)
 
 
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("columns", [64, 4096])
@@ -79,7 +79,7 @@ def test_a_block_that_cannot_fit_is_refused():
         plan_of(matrix([1], 1, 1024), 1, hardware(memory=2**20))
 
 
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("seed", range(60))
 def test_random_plans_keep_their_limits(seed):
     rng = np.random.default_rng(seed)

@@ -77,6 +77,7 @@ def test_a_pair_whose_probe_is_garbled_goes_through_host_memory(engine, op):
         assert "host_memory" in ways(report)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("op", OPS)
 def test_workers_of_different_hosts_get_the_same_bits_over_dask(limited, op):
     near, far, work = limited(), limited(), workload(op, tasks=6)
@@ -121,7 +122,7 @@ def test_workers_that_want_the_same_panels_take_turns_to_upload(engine, rng):
     assert sum(counts) == 96 and counts[-2] >= 32 + 6
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("op", ["gemm", "conv", "spmm", "einsum"])
 def test_nothing_is_left_on_the_devices_even_without_the_garbage_collector(mortal, op):
     work = chain() if op == "einsum" else workload(op, tasks=6)

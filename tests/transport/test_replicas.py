@@ -22,6 +22,7 @@ def fresh(limited):
     return limited()
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("is_far", [False, True], ids=["neighbours", "other hosts"])
 def test_a_second_job_fetches_nothing_and_has_the_same_bits(fresh, op, is_far):
@@ -66,6 +67,7 @@ def test_anything_can_be_replicated(fresh):
         fresh.put([1], replicate="no")
 
 
+@pytest.mark.slow
 def test_on_a_full_device_they_go_first_and_jobs_do_without(mortal, rng):
     a = random(rng, (2048, 2048))
     await_no_device_memory(mortal.client)

@@ -73,6 +73,7 @@ def test_a_mapped_matrix_outlives_its_file_but_not_a_change_to_it(engine, matrix
         engine.spmm(mapped, b)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("mmap", [False, True])
 def test_no_flipped_byte_or_truncation_goes_unnoticed(matrix, tmp_path, mmap):
     path = tmp_path / "m"

@@ -111,6 +111,7 @@ def test_workers_read_and_write_it_by_themselves(cloud, bucket, out, rng, monkey
     assert sorted(Prefix.of(bucket).children()) == ["a.zarr", "c.zarr"]
 
 
+@pytest.mark.slow
 def test_the_earlier_array_is_whole_during_a_job_and_after_its_failure(cloud, bucket, out):
     before = sorted(Prefix.of(bucket).keys())
 
@@ -169,7 +170,7 @@ def killed(tmp_path, out, method, count, number=signal.SIGKILL):
     assert process.returncode == (-number if number == signal.SIGKILL else 75), errors
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize(
     ("method", "count", "left"),
     [
@@ -195,6 +196,7 @@ def test_a_kill_at_any_step_of_the_switch(tmp_path, bucket, out, method, count, 
     assert sorted(Prefix.of(bucket).keys()) == ["c.zarr/c/0/0", "c.zarr/zarr.json"]
 
 
+@pytest.mark.slow
 def test_a_rerun_completes_the_switch_and_does_not_apply_an_update_twice(tmp_path, bucket, out):
     killed(tmp_path, out, "remove", 1)
     with pytest.raises(dg.InvalidInput, match="has now been completed, so call again"):
@@ -203,12 +205,14 @@ def test_a_rerun_completes_the_switch_and_does_not_apply_an_update_twice(tmp_pat
     assert Prefix.of(bucket).children() == ["c.zarr"]
 
 
+@pytest.mark.slow
 def test_sigterm_waits_for_the_switch(tmp_path, bucket, out):
     killed(tmp_path, out, "remove", 1, signal.SIGTERM)
     assert np.array_equal(values(out), 2 * OLD)
     assert Prefix.of(bucket).children() == ["c.zarr"]
 
 
+@pytest.mark.slow
 def test_two_jobs_with_one_url_do_not_mix(cloud, bucket, out):
     work = workload("gemm")
     work.disturbed(cloud, lambda _: dg.matmul(OLD, OLD, out=out), out=out)
@@ -228,6 +232,7 @@ def test_an_input_that_changes_fails_a_job_and_a_lazy_result(cloud, bucket):
         lazy.compute(scheduler=cloud.client)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("form", [2, 3])
 def test_xarrays_store_and_a_buckets_root(bucket, form):
     store = f"{bucket}/s.zarr"
@@ -294,6 +299,7 @@ def test_a_zarr_array_that_is_replaced_just_after_its_opening(out):
         operand.version()
 
 
+@pytest.mark.slow
 def test_a_rerun_skips_a_job_until_an_object_changes(cloud, bucket, out, tmp_path):
     a = put(f"{bucket}/a.npy", OLD)
     jobs = [

@@ -51,6 +51,7 @@ def test_verify_finds_a_wrong_intermediate(small):
         assert work.run(small, verify=True).tobytes() == expected
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("changed", [None, 1, 4])
 def test_the_last_product_is_resumed_unless_an_operand_has_changed(small, tmp_path, changed):
     work, out = chain(), tmp_path / "out.npy"

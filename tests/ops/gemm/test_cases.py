@@ -107,6 +107,7 @@ def test_output_overlaps_an_input(engine, tmp_path, place):
     assert {p.name for p in tmp_path.iterdir()} <= {"a.npy"}
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("disguise", [np.asarray, np.from_dlpack])
 @pytest.mark.parametrize("source", ["path", "r", "c"])
 def test_output_is_another_map_of_an_input_file(limited, tmp_path, source, disguise):
@@ -170,8 +171,13 @@ def test_workers_write_to_the_memmap_and_not_a_copy(api, tmp_path):
     assert np.fromfile(tmp_path / "out.bin").sum() == 16
 
 
-@pytest.mark.sampled(every=3)
-@pytest.mark.parametrize("k", [250, 2000, 16000])
+@pytest.mark.parametrize(
+    "k",
+    [
+        *(pytest.param(k, marks=pytest.mark.sampled(every=2)) for k in (250, 2000)),
+        pytest.param(16000, marks=pytest.mark.slow),
+    ],
+)
 def test_memory_does_not_grow_with_k(limited, tmp_path, rng, k):
     def peak_bytes(engine, dask_worker):
         pipeline = dask_worker.extensions["distgemm"][engine].pipeline
@@ -221,6 +227,7 @@ def with_strides(values, strides):
     return view
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("dtype", ["f2", "f4", bfloat16])
 @pytest.mark.parametrize(
     ("alpha", "beta", "shapes", "strides"),

@@ -55,6 +55,7 @@ def test_the_error_is_near_that_of_native_float32(engine, rng, depth):
     assert found != native and found < 1.5 * native
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("way", ["steps", "parts", "kept"])
 def test_with_other_options(engine, rng, way):
     a, b, c = random(rng, (2, 2049, 1025)), random(rng, (1031, 2049)), random(rng, 1031)

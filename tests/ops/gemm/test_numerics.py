@@ -130,6 +130,7 @@ def test_the_report_names_the_precision_used(engine, rng, precision, dtype, on_g
         assert found < BOUNDS[np.dtype(dtype)]
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
 def test_the_same_bits_on_every_engine_and_under_one_plan_from_every_place(
     limited, tmp_path, rng, dtype

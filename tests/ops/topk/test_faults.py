@@ -141,6 +141,7 @@ def test_verify_finds_vectors_that_a_wrong_product_has_ruled_out(mortal):
         work.run(mortal, verify=True)
 
 
+@pytest.mark.slow
 def test_kept_results_are_rebuilt_after_a_loss(mortal):
     work = workload("topk", tasks=4)
     kept = work.run(mortal, keep=True)

@@ -32,7 +32,7 @@ def options_for(op, result, directory):
     return {"out": paths if op == "topk" else paths[0]}
 
 
-@pytest.mark.sampled(every=5)
+@pytest.mark.sampled(every=9)
 @pytest.mark.parametrize("result", ["array", "kept", ".npy", ".zarr"])
 @pytest.mark.parametrize("op", [*OPS, *FURTHER_OPS, "einsum"])
 def test_after_a_job(small, assert_freed, tmp_path, op, result):
@@ -41,7 +41,7 @@ def test_after_a_job(small, assert_freed, tmp_path, op, result):
     assert_freed()
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
 @pytest.mark.parametrize(("op", "result"), [("gemm", ".npy"), ("topk", ".zarr")])
 def test_after_a_signal(small, assert_freed, tmp_path, op, result, error):
@@ -55,7 +55,7 @@ def test_after_a_signal(small, assert_freed, tmp_path, op, result, error):
     assert_freed()
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("times", [1, math.inf])
 @pytest.mark.parametrize(("op", "result"), [("gemm", ".npy"), ("topk", ".zarr")])
 def test_after_failed_tasks(small, assert_freed, tmp_path, op, result, times):

@@ -30,7 +30,7 @@ def task_groups():
     return sum(type(x).__name__ == "TaskGroup" for x in gc.get_objects())
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_thousand_jobs_from_several_threads_leave_memory_flat(tmp_path):
     a, x, w = np.ones((256, 256), "f4"), np.ones((2, 8, 64, 64), "f4"), np.ones((8, 8, 3, 3), "f4")
 

@@ -107,7 +107,7 @@ def test_a_job_outlasts_all_its_workers_if_they_are_replaced(mortal):
     assert result.tobytes() == expected
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_by_default_a_frozen_worker_is_noticed_in_30_seconds_and_never_writes_again():
     work = workload("gemm")
     with dg.Engine(backend=BACKEND, workers=2, memory_limit=LIMIT) as engine:

@@ -122,6 +122,7 @@ def split_sum_with_a_frozen_worker(workers):
     return lambda: simulation.run(plan, round_of(plan, 0.1))
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("prepare", [resident_product, split_sum_with_a_frozen_worker])
 def test_the_work_for_a_task_does_not_grow_with_the_workers(prepare):
     few, many = (lines_run(prepare(workers)) / workers for workers in (64, 256))

@@ -36,6 +36,7 @@ def hanging_reads(engine, workers, flag):
         flag.unlink()
 
 
+@pytest.mark.slow
 def test_a_shrunk_task_is_reported_although_another_worker_finishes_it(mortal, tmp_path):
     """It may have written tiles with other last bits, which only the report explains."""
     work, slow, flag = workload("gemm"), list(staffed(mortal))[:1], tmp_path / "flag"
@@ -49,7 +50,7 @@ def test_a_shrunk_task_is_reported_although_another_worker_finishes_it(mortal, t
     assert report.workers == 1 and 1 <= report.tasks_shrunk <= report.tasks_repeated
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("result", ["array", "file", "zarr", "kept"])
 def test_a_task_that_hangs_in_a_read_is_run_elsewhere(mortal, tmp_path, result):
     work, processes = workload("gemm").in_files(tmp_path), staffed(mortal)
@@ -128,8 +129,13 @@ def test_a_chunk_that_holds_the_gil_costs_no_worker(hasty):
     assert staffed(hasty) == processes and not hasty.last_report.retries
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["memmap", "zarr", "path", "zarr path"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("memmap", "zarr")),
+        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("path", "zarr path")),
+    ],
+)
 def test_a_worker_that_wakes_in_the_middle_of_a_write_changes_nothing(mortal, tmp_path, kind):
     """It has passed every check of its own, so only where it is allowed to write can save `out`."""
     work, flag, late = workload("gemm", tasks=4), tmp_path / "flag", list(staffed(mortal))[:1]

@@ -80,6 +80,7 @@ def test_the_hosts_are_apart(engine, client, disk):
     assert not any(profile.reaches_client for profile in session_of(engine).pool.members().values())
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("in_files", [False, True])
 def test_each_panel_of_each_workload_leaves_the_client_once(engine, client, disk, rng, in_files):
     def check(op, operands, exact, extra_bytes=0, **options):
@@ -239,6 +240,7 @@ def test_the_clients_memory_is_bounded(client, network, disk):
     assert np.load(disk / "c.npy", "r")[::50, -1, -1].tolist() == [32, 0] * 12
 
 
+@pytest.mark.slow
 def test_workers_that_only_the_scheduler_can_reach(network, client, rng):
     a = random(rng, (700, 700))
     for worker in network.workers:
@@ -305,6 +307,7 @@ def test_a_host_that_dies_with_panels_that_others_need(engine, client, network, 
     assert job.report.retries
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_cut_off_costs_its_tasks_and_is_used_again(client, network):
     host = network.worker()
     host.join(client)
@@ -328,6 +331,7 @@ def test_a_worker_that_is_cut_off_costs_its_tasks_and_is_used_again(client, netw
     host.leave(client)
 
 
+@pytest.mark.slow
 def test_a_worker_that_freezes_with_a_result_holds_up_no_other(client, network):
     def freeze_when_asked(dask_worker):
         def get_data(comm, **arguments):
@@ -373,6 +377,7 @@ def test_workers_forget_a_client_that_is_killed_on_another_host(client, tmp_path
     wait_until(lambda: not any(client.run(contexts).values()) and not held(client))
 
 
+@pytest.mark.slow
 def test_a_standing_cluster_spans_hosts_under_tls_and_keeps_its_dashboard_at_home(network, rng):
     file, a = str(network.directory / "scheduler.json"), random(rng, (500, 500))
     one = ("--backend", BACKEND, "--workers=1")
@@ -392,6 +397,7 @@ def test_a_standing_cluster_spans_hosts_under_tls_and_keeps_its_dashboard_at_hom
     assert [host.process.wait(60) for host in (head, other)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_panel_crosses_the_network_once_for_each_host(network, rng):
     """Two hosts have two workers each, and the client is on a third."""
     file, two = str(network.directory / "pairs.json"), ("--backend", BACKEND, "--workers=2")

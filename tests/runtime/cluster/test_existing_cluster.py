@@ -79,6 +79,7 @@ def contexts(client):
     )
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("way", ["file", "address", "bare address", "client"])
 def test_the_cluster_is_used_and_left_running(scheduler_file, client, rng, way):
     address = json.loads(scheduler_file.read_text())["address"]
@@ -129,6 +130,7 @@ def test_workers_limits_how_many_are_used(client):
         dg.Engine(client, workers=3, wait_seconds=0.2)
 
 
+@pytest.mark.slow
 def test_a_worker_that_shuts_down_in_mid_job_hands_its_tasks_over(client):
     a, out = np.ones((900, 900)), np.zeros((900, 900))
     with dg.Engine(client, BACKEND, memory_limit="256KiB") as engine:

@@ -17,7 +17,7 @@ HAS_UCX = importlib.util.find_spec("distributed_ucxx") is not None
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_across_hosts(pytestconfig):
+def test_across_hosts(pytestconfig, commit_seed):
     """The cases run in a network of their own, as its client host."""
     unshare = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     can = all(map(shutil.which, ("ip", "unshare", "nsenter")))
@@ -30,6 +30,7 @@ def test_across_hosts(pytestconfig):
     cases = os.path.join(os.path.dirname(__file__), "across_hosts.py")
     command = [*unshare, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases]
     command += ["--thorough"] * pytestconfig.getoption("thorough")
+    command += [f"--seed={commit_seed}"]  # the seed that chose this test would repeat its sample
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-2000:]
 

@@ -69,7 +69,7 @@ def in_mid_copy(engine, run, tmp_path):
             flag.unlink()
 
 
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=8)
 @pytest.mark.parametrize("place", ["arrays", "resident"])
 @pytest.mark.parametrize(
     ("victim", "number"),

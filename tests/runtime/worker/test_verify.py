@@ -18,7 +18,7 @@ def workers(small):
     return list(session_of(small).pool.members())
 
 
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=9)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("result", ["array", "file", "kept"])
 def test_a_flipped_bit_is_found_and_its_worker_named(small, workers, tmp_path, op, result):
@@ -134,7 +134,7 @@ AWKWARD = ["scaled rows and columns", "scaled elements", "cancelling", "constant
 AWKWARD += ["one large term", "underflowing", "overflowing", "nan and inf"]
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("dtype", ["f2", bfloat16, "f4", "f8", "c8"], ids=str)
 @pytest.mark.parametrize("name", AWKWARD)
 @pytest.mark.filterwarnings("ignore:overflow encountered")
