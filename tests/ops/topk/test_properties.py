@@ -5,7 +5,7 @@ import pytest
 
 import distgemm as dg
 from tests.ops.topk.reference import KINDS, METRICS, assert_topk, vectors
-from tests.support import FLOATS
+from tests.support import BACKEND, FLOATS
 from tests.support.places import Places, pick, run_in_any_way, values_of
 
 TYPES = [dtype for dtype in FLOATS if dtype.kind != "c"]
@@ -30,12 +30,22 @@ def test_any_data(kind, metric, seed):
     assert_topk(dg.topk(*operands, **options), *operands, **options)
 
 
+@pytest.mark.sampled(every=5)
+@pytest.mark.parametrize("k", [3, 100])
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_data_in_many_blocks(engine, kind, metric, k):
+    rng = np.random.default_rng([k, KINDS.index(kind), METRICS.index(metric)])
+    operands = vectors(rng, kind, [(4, 8), (40_001, 8)], [pick(rng, TYPES)] * 2)
+    assert_topk(engine.topk(*operands, k, metric), *operands, k, metric)
+
+
 @pytest.mark.sampled(every=8)
 @pytest.mark.parametrize("seed", range(300))
 def test_any_place_and_cut_gives_the_same_bits(engine, tmp_path, seed):
     rng = np.random.default_rng(seed)
     operands, options = problem(rng, pick(rng, KINDS), pick(rng, METRICS))
-    expected = engine.topk(*operands, **options)
+    expected, in_process = (api.topk(*operands, **options) for api in (engine, dg))
     assert_topk(expected, *operands, **options)
 
     places = Places(rng, tmp_path, engine)
@@ -45,5 +55,8 @@ def test_any_place_and_cut_gives_the_same_bits(engine, tmp_path, seed):
     options |= {"keep": "keep" in first, "verify": bool(rng.random() < 0.5)}
     result = run_in_any_way(rng, engine, "topk", list(map(places.operand, operands)), options)
     assert all(x is y for x, y in zip(result, options.get("out", result), strict=True))
-    for got, wanted in zip(values_of(result, rng, engine), expected, strict=True):
-        assert got.astype(wanted.dtype).tobytes() == wanted.tobytes()
+    # Without a report it may have run in this process, and a CPU sums in another order than a GPU.
+    allowed = [expected] if engine.last_report or BACKEND == "cpu" else [expected, in_process]
+    got = zip(values_of(result, rng, engine), expected, strict=True)
+    bits = [x.astype(wanted.dtype).tobytes() for x, wanted in got]
+    assert bits in [[x.tobytes() for x in pair] for pair in allowed]
