@@ -8,6 +8,7 @@ from distgemm.backends import host_limits
 from distgemm.backends.allocator import Allocator
 from distgemm.backends.arguments import Activation, Limb, Tolerance, Window
 from distgemm.backends.capabilities import Capabilities
+from distgemm.backends.implicit_layout import Terms
 from distgemm.backends.ranking import Search, Vectors
 from distgemm.core.dtypes import DType, HostArray
 from distgemm.core.geometry import Shape
@@ -371,18 +372,15 @@ class GpuOps(DeviceOps, Protocol):
     def pack_slab(self, out: Array, x: Array) -> None:
         """Copy the input `x[g, n, c]` to `out`, whose channels are zero-padded to whole words."""
 
-    def pack_weights(self, out: Array, w: Array) -> None:
-        """Copy a contiguous `w[g, m, c, *tap]` to the layout that `convolve` reads.
-
-        There the terms of a filter are ordered by tap, and then by channel.
-        """
+    def pack_weights(self, out: Array, w: Array, terms: Terms) -> None:
+        """Copy `w[g, m, c, *tap]` to the layout that `convolve` or `slide` reads."""
 
     def convolve(
         self,
         out: Array,
         x: Array,
         w: Array,
-        taps: Shape,
+        terms: Terms,
         windows: Sequence[Window],
         chunks: range,
         bias: Array,
@@ -393,7 +391,25 @@ class GpuOps(DeviceOps, Protocol):
 
         It sets `out[g, n, m]` to that sum plus `bias[g, m]`, or adds them. `x` has whole words of
         contiguous channels. `out` is a whole tile, and float32 if it is added to. An `activation`
-        applies before the sums are rounded, and needs an `out` of the type of `x`.
+        applies before the sums are rounded, and needs an `out` of the type of `x`. The convolution
+        is a transposed one if its `terms` are phased.
+        """
+
+    def slide(
+        self,
+        out: Array,
+        x: Array,
+        w: Array,
+        taps: Shape,
+        windows: Sequence[Window],
+        bias: Array,
+        add: bool,
+        activation: Activation | None = None,
+    ) -> None:
+        """Do as `convolve` does for all chunks, but load each pixel only once for all taps.
+
+        `x` and `out` are channels-last with any number of channels, and `sliding_layout.fits` them.
+        In `w`, each tap has whole chunks.
         """
 
 

@@ -1,11 +1,14 @@
 """The primitives that only GPUs have, in NumPy, for testing the logic above them without a GPU."""
 
+import itertools
 import math
 
 import numpy as np
 
 from distgemm.backends.capabilities import Capabilities
 from distgemm.backends.cpu.backend import CpuOps
+from distgemm.backends.implicit_layout import LONGEST_STRIDE, Terms, phase_of
+from distgemm.backends.sliding_layout import Slab, fits
 from distgemm.core import dtypes
 from tests.support import wide
 
@@ -84,22 +87,61 @@ class NumpyGpuOps(CpuOps):
     def pack_slab(self, out, x):
         out[:, :, : x.shape[2]], out[:, :, x.shape[2] :] = x, 0
 
-    def pack_weights(self, out, w):
-        groups, blocks, chunks, filters, terms = out.shape
-        w = np.pad(w.reshape(*w.shape[:3], -1), [(0, 0), (0, 0), (0, -w.shape[2] % 8), (0, 0)])
-        rows = np.zeros((groups, blocks * filters, chunks * terms), w.dtype)
-        rows[:, : w.shape[1], : w[0, 0].size] = w.swapaxes(2, 3).reshape(*w.shape[:2], -1)
-        out[...] = rows.reshape(groups, blocks, filters, chunks, terms).swapaxes(2, 3)
+    def pack_weights(self, out, w, terms):
+        groups, blocks, chunks, filters, length = out.shape
+        padding = [(0, 0), (0, 0), (0, -w.shape[2] % terms.multiple)] + [(0, 0)] * (w.ndim - 3)
+        rows = np.zeros(
+            (groups, terms.phases, blocks // terms.phases * filters, chunks * length), w.dtype
+        )
+        for number, (_, taps, _) in enumerate(phases(terms, terms.phased)):
+            own = np.moveaxis(np.pad(w, padding)[..., *map(sliced, taps)], 2, -1)
+            rows[:, number, : w.shape[1], : own[0, 0].size] = own.reshape(*w.shape[:2], -1)
+        out[...] = rows.reshape(groups, blocks, filters, chunks, length).swapaxes(2, 3)
 
-    def convolve(self, out, x, w, taps, windows, chunks, bias, add, activation=None):
+    def convolve(self, out, x, w, terms, windows, chunks, bias, add, activation=None):
         assert x.strides[2] == 2 and not any(n % 16 for n in (2 * x.shape[2], *x.strides[3:]))
+        assert all(window.stride <= LONGEST_STRIDE for window in terms.phased)
+        self._by_phases(out, x, w, terms, windows, chunks, bias, add, activation)
+
+    def slide(self, out, x, w, taps, windows, bias, add, activation=None):
+        assert x.strides[2] == 2 and out.strides[2] == out.itemsize
+        assert fits(Slab(x.shape[1], x.shape[3:], out.shape[3:], taps, windows), w.shape[3])
+        x = np.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 64)] + [(0, 0)] * len(taps))
+        assert w.shape[2] * 64 == math.prod(taps) * x.shape[2]
+        self._by_phases(out, x, w, Terms(taps), windows, range(w.shape[2]), bias, add, activation)
+
+    def _by_phases(self, out, x, w, terms, windows, chunks, bias, add, activation):
         assert out.dtype == np.float32 or (out.dtype == x.dtype and not add)
         assert activation is None or out.dtype == x.dtype
-        spread = np.empty((*x.shape[:3], *taps, *out.shape[3:]), x.dtype)
-        self.expand(spread, x, windows, None)
-        by_tap = wide(spread).reshape(*x.shape[:3], math.prod(taps), -1).swapaxes(2, 3)
-        cut = slice(64 * chunks.start, 64 * chunks.stop)
-        right = by_tap.reshape(*x.shape[:2], -1, by_tap.shape[-1])[:, :, cut]
-        left = wide(w).swapaxes(2, 3).reshape(len(w), 1, -1, 64 * w.shape[2])[..., cut]
-        sums = (left[:, :, : out.shape[2], : right.shape[2]] @ right).reshape(out.shape)
+        left = wide(w).swapaxes(2, 3).reshape(len(w), terms.phases, 1, -1, 64 * w.shape[2])
+        sums, cut = np.zeros(out.shape), slice(64 * chunks.start, 64 * chunks.stop)
+        for number, (outputs, taps, own) in enumerate(phases(terms, windows)):
+            target, right = sums[..., *outputs], []
+            for tap in itertools.product(*map(range, map(len, taps))):
+                moved = [
+                    y.moved(origin=-t * y.dilation)._replace(dilation=1)
+                    for y, t in zip(own, tap, strict=True)
+                ]
+                spread = np.empty((*x.shape[:3], *[1] * len(tap), *target.shape[3:]), x.dtype)
+                if target.size:
+                    self.expand(spread, x, moved, None)
+                    right.append(wide(spread).reshape(*x.shape[:3], -1))
+            if right:
+                right = np.concatenate(right, 2)[:, :, cut]
+                weights = left[:, number, :, : out.shape[2], cut][..., : right.shape[2]]
+                target[...] = (weights @ right).reshape(target.shape)
         self.finish(out, sums, 1, out if add else None, 1, bias, activation)
+
+
+def sliced(indices):
+    return slice(indices.start, indices.stop, indices.step)
+
+
+def phases(terms, windows):
+    """Yield the outputs, taps and windows of each phase. A plain convolution has one."""
+    if not terms.phased:
+        yield (), [range(taps) for taps in terms.taps], windows
+        return
+    for numbers in itertools.product(*(range(window.stride) for window in windows)):
+        firsts, taps, own = zip(*map(phase_of, windows, terms.taps, numbers), strict=True)
+        yield [slice(n, None, y.stride) for n, y in zip(firsts, windows, strict=True)], taps, own

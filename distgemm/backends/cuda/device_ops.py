@@ -7,6 +7,7 @@ from typing import Any
 from distgemm.backends.arguments import Activation, Limb, Window
 from distgemm.backends.base import Array
 from distgemm.backends.cuda import (
+    depthwise,
     emulation,
     finite,
     grouped,
@@ -16,6 +17,7 @@ from distgemm.backends.cuda import (
     projection,
     ragged,
     ranking,
+    sliding,
     sparse,
     symmetric,
 )
@@ -208,11 +210,14 @@ class CudaOps:
     def pack_slab(self, out: Array, x: Array) -> None:
         implicit.pack_slab(self.stream, out, x)
 
-    def pack_weights(self, out: Array, w: Array) -> None:
-        implicit.pack_weights(self.stream, out, w)
+    def pack_weights(self, *arguments: Any) -> None:
+        implicit.pack_weights(self.stream, *arguments)
 
     def convolve(self, *arguments: Any) -> None:
         implicit.convolve(self.stream, *arguments)
+
+    def slide(self, *arguments: Any) -> None:
+        sliding.slide(self.stream, *arguments)
 
     def expand(self, out: Array, x: Array, windows: Sequence[Window], padding: Array) -> None:
         im2col.expand(self.stream, out, x, windows, padding)
@@ -232,7 +237,11 @@ class CudaOps:
         zero_point: Array,
         activation: Activation | None = None,
     ) -> None:
-        im2col.correlate(self.stream, out, x, w, windows, transposed, plus, zero_point, activation)
+        operands = (out, x, w, windows, transposed, plus)
+        if depthwise.suits(*operands):
+            depthwise.correlate(self.stream, *operands, activation)
+        else:
+            im2col.correlate(self.stream, *operands, zero_point, activation)
 
     def take(self, out: Array, x: Array, segments: Array, columns: Array) -> None:
         sparse.take(self.stream, out, x, segments, columns)
@@ -251,7 +260,9 @@ class CudaOps:
     def multiply_blocks(
         self, out: Array, blocks: Array, b: Array, segments: Array, columns: Array, add: bool
     ) -> None:
-        sparse.multiply_blocks(self.stream, out, blocks, b, segments, columns, add)
+        is_wide = self._hopper and sparse.has_wide_blocks(blocks, b)
+        multiply = sparse.multiply_wide_blocks if is_wide else sparse.multiply_blocks
+        multiply(self.stream, out, blocks, b, segments, columns, add)
 
     def project(
         self,

@@ -6,13 +6,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from distgemm.backends.base import Array
-from distgemm.backends.cuda import launch
+from distgemm.backends.cuda import launch, tiles
 from distgemm.backends.cuda.streams import DualStream
 from distgemm.core.geometry import Shape, ceil_div, coalesce
 
 _RUN = 4
 _SEGMENTS_HEAD, _BLOCKS_ARGUMENTS = struct.Struct("4q2iI"), struct.Struct("6q6I")
 _ENTRIES_ARGUMENTS, _ROWS_ARGUMENTS = struct.Struct("5q2i7I"), struct.Struct("6qi7I")
+_WIDE_ARGUMENTS = struct.Struct("q2Iq2I2q2I")
+_WIDE_EDGE, _CHUNK = 128, 64  # the TM of wide_blocks.cu, and the terms in its buffers
 _WARP, _WORD_BYTES, _TERMS_OF_A_LANE = 32, 16, 2
 
 
@@ -84,6 +86,35 @@ def multiply_blocks(
         32 * tiling.WM * tiling.WN,
         _BLOCKS_ARGUMENTS.pack(*addresses, count, rows, len(b), width, used_width, add),
         tiling.shared_bytes,
+    )
+
+
+def has_wide_blocks(blocks: Array, b: Array) -> bool:
+    """Whether these factors fill the tiles of wide_blocks.cu, which needs Hopper."""
+    return not blocks.shape[-1] % _WIDE_EDGE and b.shape[1] > _NARROW_UP_TO
+
+
+def multiply_wide_blocks(
+    stream: DualStream,
+    out: Array,
+    blocks: Array,
+    b: Array,
+    segments: Array,
+    columns: Array,
+    add: bool,
+) -> None:
+    block, (rows, width) = blocks.shape[-1], out.shape
+    target = tiles.Output(
+        (1, 0), (len(segments) * block, out.strides[0]), (1, 0), (width, out.itemsize), out.dtype
+    )
+    arguments = _WIDE_ARGUMENTS.pack(
+        *(launch.address(blocks), *blocks.strides[:2], launch.address(b), 0, b.strides[0]),
+        *(launch.address(columns), launch.address(segments), rows, len(b)),
+    )
+    macros = {"FACTOR": launch.type_of(b), "TM": _WIDE_EDGE, "BLOCK": block}
+    address, chunks = launch.address(out), range(block // _CHUNK)
+    tiles.run(
+        stream, "wide_blocks.cu", "product", macros, target, address, chunks, arguments, add=add
     )
 
 

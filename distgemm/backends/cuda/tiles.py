@@ -15,7 +15,7 @@ from distgemm.core.geometry import ceil_div
 
 # As in tiles.cuh.
 COLUMNS = 256
-_THREADS, _STAGES, _BAND, _OTHER_SHARED_BYTES = 384, 4, 16, 2 * 128 * 128 + 128
+_THREADS, _STAGES, _BAND, _OTHER_SHARED_BYTES = 384, 4, 16, 2 * 128 * 128 + 128 + 2 * 4 * COLUMNS
 _WORD_BYTES = 16
 _HEAD = struct.Struct("3qi4I")
 
@@ -23,7 +23,8 @@ _HEAD = struct.Struct("3qi4I")
 class Output(NamedTuple):
     """The layout of a result: matrices whose columns are the positions of images.
 
-    Each axis is (length, stride in bytes). A plain product has one image.
+    Each axis is (length, stride in bytes). A plain product has one image. With `phases`, each of
+    them has row tiles of its own, and the kernel scatters its columns.
     """
 
     matrices: tuple[int, int]
@@ -31,6 +32,7 @@ class Output(NamedTuple):
     images: tuple[int, int]
     positions: tuple[int, int]
     dtype: dtypes.DType
+    phases: int = 0
 
 
 def run(
@@ -81,19 +83,23 @@ def _geometry(out: Output, tile_rows: int) -> tuple[int, int, bytes]:
         (images, image_stride),
         (positions, position_stride),
         dtype,
+        phases,
     ) = out
     itemsize = dtype.itemsize
-    innermost = row_stride == itemsize and image_stride == positions * position_stride
+    innermost = row_stride == itemsize and (phases or image_stride == positions * position_stride)
     assert innermost or position_stride == itemsize
     if innermost:
         word_multiples = [rows * itemsize, position_stride]
+    elif phases:
+        word_multiples = [itemsize]
     else:  # the kernel can cut short only the very last word of a row
         word_multiples = (
             [row_stride] if images == 1 else [row_stride, image_stride, positions * itemsize]
         )
-    row_tiles, column_tiles = ceil_div(rows, tile_rows), ceil_div(images * positions, COLUMNS)
+    row_tiles = ceil_div(rows, tile_rows) * max(1, phases)
+    column_tiles = ceil_div(images * positions, COLUMNS)
     count = matrices * row_tiles * column_tiles
-    words = [innermost, count, rows, images * positions, row_tiles]
+    words = [bool(innermost), count, rows, images * positions, row_tiles]
     for value in (row_tiles * column_tiles, _BAND * column_tiles, positions):
         words += launch.divisor(value)
     packed = launch.unsigned([*words, matrix_stride, row_stride, image_stride, position_stride, 0])

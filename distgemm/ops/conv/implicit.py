@@ -1,8 +1,17 @@
-"""The implicit-GEMM scheme: a 16-bit convolution whose expanded matrix exists only on the chip."""
+"""The implicit-GEMM schemes: 16-bit convolutions whose expanded matrix exists only on the chip."""
 
 import math
 
-from distgemm.backends.implicit_layout import CHUNK, ROWS, WIDE, WORD, chunks, packed_shape
+from distgemm.backends import sliding_layout
+from distgemm.backends.implicit_layout import (
+    CHUNK,
+    LONGEST_STRIDE,
+    ROWS,
+    WIDE,
+    WORD,
+    Terms,
+    block_of,
+)
 from distgemm.core import dtypes
 from distgemm.core.geometry import ceil_div, round_up
 from distgemm.ops.common.arithmetic import Arithmetic
@@ -15,6 +24,9 @@ _FEWEST_CHANNELS, _FEWEST_ROWS = 3, 32
 _FEWEST_BLOCKS, _MANY_FILTERS = 64, 256
 # So it is for a long sum over few rows, which cuBLAS splits among its blocks.
 _LONG_SUM, _FEW_ROWS_PER_FILTER = 8192, 16
+# Writing a sum in float32 and folding it takes as long as forming this many of its terms.
+_FOLD_TERMS = 640
+_LEAST_FILL = 0.85  # of whole slices of channels, against whole words
 
 
 class Implicit:
@@ -26,7 +38,9 @@ class Implicit:
             chosen.factor,
             chosen.call_terms // CHUNK,
         )
-        calls = problem.steps * ceil_div(chunks(problem.step, problem.taps), self.call_chunks)
+        self.terms = self._terms()
+        self._calls = ceil_div(self.terms.chunks(problem.step), self.call_chunks)  # in a step
+        calls = problem.steps * self._calls
         self.can_round = calls == 1 and problem.result == chosen.factor
         rounds = self.can_round and not problem.activates
         self.total = problem.result if rounds else chosen.total(problem.result, calls)
@@ -38,11 +52,12 @@ class Implicit:
         """Whether the kernel takes these types, and is faster than expanding for this shape."""
         problem, half = self.problem, self.factor
         x, w, *bias = (port.dtype for port in problem.inputs)
-        groups, rows, filters = problem.tile[0], math.prod(problem.tile[1:-1]), problem.tile[-1]
-        blocks = groups * ceil_div(rows, ROWS) * ceil_div(filters, WIDE)
-        deep = problem.step * problem.taps >= _LONG_SUM and rows <= _FEW_ROWS_PER_FILTER * filters
+        groups, rows, filters = problem.tile[0], self._rows, problem.tile[-1]
+        blocks = groups * self.terms.phases * ceil_div(rows, ROWS) * ceil_div(filters, WIDE)
+        terms = problem.step * problem.taps // self.terms.phases
+        deep = terms >= _LONG_SUM and rows <= _FEW_ROWS_PER_FILTER * filters
         return (
-            not problem.transposed
+            (not problem.transposed or self._beats_folding)
             and x == w == half
             and {self.total, *bias} <= {half, dtypes.FLOAT32}
             and problem.step >= _FEWEST_CHANNELS
@@ -54,7 +69,7 @@ class Implicit:
         problem, size = self.problem, self.factor.itemsize
         groups, *_, filters = problem.tile
         slab = problem.elements[0] // problem.step * round_up(problem.step, WORD) * size
-        weights = math.prod(packed_shape(groups, filters, problem.step, problem.taps)) * size
+        weights = math.prod(self.terms.packed_shape(groups, filters, problem.step)) * size
         total = 0 if self.sums_in_output else problem.tile_bytes(self.total)
         return Footprint(
             problem.panel_bytes,
@@ -64,3 +79,61 @@ class Implicit:
             self.sums_in_output,
             passed=self.packs * slab // 2 + total,
         )
+
+    def _terms(self) -> Terms:
+        axes = self.problem.conv_axes
+        phased = tuple(axis.window for axis in axes if axis.transposed)
+        return Terms(tuple(axis.taps for axis in axes), WORD, phased)
+
+    @property
+    def _rows(self) -> int:
+        """The output positions of a tile, or of its largest phase."""
+        images, *outputs = self.problem.tile[1:-1]
+        if self.problem.transposed:
+            outputs = [
+                ceil_div(n, w.stride) for n, w in zip(outputs, self.terms.phased, strict=True)
+            ]
+        return images * math.prod(outputs)
+
+    @property
+    def _beats_folding(self) -> bool:
+        """Whether the phases, which multiply padding and whole blocks of filters, cost less."""
+        problem, (_, images, *_, filters) = self.problem, self.problem.tile
+        terms = max(problem.taps * problem.step, self.terms.phases * CHUNK)
+        by_phases = self._rows * round_up(filters, block_of(filters)) * terms
+        folded = images * math.prod(problem.slab) * filters * problem.taps
+        is_short = all(window.stride <= LONGEST_STRIDE for window in self.terms.phased)
+        return is_short and by_phases <= folded * (problem.step + _FOLD_TERMS)
+
+
+class Sliding(Implicit):
+    """The implicit GEMM that loads each pixel of a channels-last slab once for all taps.
+
+    It aligns ragged pixels itself, unless there is only one tap to make up for that.
+    """
+
+    def __init__(self, problem: LargestStep, chosen: Arithmetic) -> None:
+        super().__init__(problem, chosen)
+        self.packs &= problem.taps == 1
+
+    @property
+    def applies(self) -> bool:
+        problem, (_, images, *outputs, filters) = self.problem, self.problem.tile
+        if problem.transposed or not problem.channels_last or self._calls > 1:
+            return False
+        # The last tile along a cut axis may be short, and its stretch then has more halos.
+        whole = [
+            edge == axis.outputs for edge, axis in zip(outputs, problem.conv_axes, strict=True)
+        ]
+        windows = [axis.window for axis in problem.conv_axes]
+        slab = sliding_layout.Slab(images, problem.slab, tuple(outputs), self.terms.taps, windows)
+        return (
+            all(whole[1:])
+            and (whole[0] or images == 1)
+            and round_up(problem.step, WORD) >= _LEAST_FILL * round_up(problem.step, CHUNK)
+            and super().applies
+            and sliding_layout.fits(slab, block_of(filters))
+        )
+
+    def _terms(self) -> Terms:
+        return super()._terms()._replace(multiple=CHUNK)

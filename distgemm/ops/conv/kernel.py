@@ -8,7 +8,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from distgemm.backends import implicit_layout
 from distgemm.backends.arguments import Activation, Window, clipped
@@ -20,7 +20,7 @@ from distgemm.core.geometry import Box, Shape, ceil_div, layout, ordered_layout,
 from distgemm.ops.common.kernel import EvenSteps, Kernel, KernelContext, Step
 from distgemm.ops.common.multiplier import Multiplier
 from distgemm.ops.conv.axis import ConvAxis
-from distgemm.ops.conv.implicit import Implicit
+from distgemm.ops.conv.implicit import Implicit, Sliding
 from distgemm.ops.conv.lowering import Direct, Lowering
 from distgemm.ops.conv.op import Conv
 
@@ -34,7 +34,8 @@ def conv_kernel(op: Conv, context: KernelContext) -> Kernel:
     if isinstance(scheme, Direct):
         return _DirectKernel(op, context, scheme)
     if isinstance(scheme, Implicit):
-        return _ImplicitKernel(op, context, scheme)
+        kind = _SlidingKernel if isinstance(scheme, Sliding) else _ImplicitKernel
+        return kind(op, context, scheme)
     return (_FoldingKernel if op.transposed else _ExpandingKernel)(op, context, scheme)
 
 
@@ -207,10 +208,9 @@ class _ImplicitKernel(_ConvKernel):
             packed = self._packed(spare, shape, panel.dtype, channels_last=True)
             self._gpu.pack_slab(packed, panel)
         elif port == 1:
-            groups, filters, channels = panel.shape[:3]
-            shape = implicit_layout.packed_shape(groups, filters, channels, math.prod(self._taps))
+            shape = self._scheme.terms.packed_shape(*panel.shape[:3])
             packed = self._backend.view(spare, shape, panel.dtype, layout(shape, panel.itemsize))
-            self._gpu.pack_weights(packed, panel)
+            self._gpu.pack_weights(packed, panel, self._scheme.terms)
         return packed
 
     def _add(self, out: Array, total: Array, plus: Array, panels: Panels, windows: Windows) -> None:
@@ -218,7 +218,7 @@ class _ImplicitKernel(_ConvKernel):
         chunks, add = range(w.shape[2]), plus is total
         for start in chunks[::most]:
             chosen, bias = chunks[start : start + most], None if add else plus
-            self._gpu.convolve(total, x, w, self._taps, windows, chosen, bias, add)
+            self._convolve(total, x, w, windows, chosen, bias, add, None)
             add = True
         if out is not total:
             self._device_ops.combine(out, total)
@@ -227,8 +227,22 @@ class _ImplicitKernel(_ConvKernel):
         if self._scheme.can_round:
             x, w, activation = panels["x"], panels["w"], self._op.epilogue.activation
             chunks, bias = range(w.shape[2]), panels.get("bias")
-            self._gpu.convolve(out, x, w, self._taps, windows, chunks, bias, False, activation)
+            self._convolve(out, x, w, windows, chunks, bias, False, activation)
         return self._scheme.can_round
+
+    def _convolve(
+        self, out: Array, x: Array, w: Array, windows: Windows, chunks: range, *ending: Any
+    ) -> None:
+        self._gpu.convolve(out, x, w, self._scheme.terms, windows, chunks, *ending)
+
+
+class _SlidingKernel(_ImplicitKernel):
+    """The kernel of the `Sliding` scheme, which takes all chunks of a step in one call."""
+
+    def _convolve(
+        self, out: Array, x: Array, w: Array, windows: Windows, chunks: range, *ending: Any
+    ) -> None:
+        self._gpu.slide(out, x, w, self._taps, windows, *ending)
 
 
 class _LoweredKernel(_ConvKernel):

@@ -12,7 +12,7 @@ from distgemm.ops.common import arithmetic, projection
 from distgemm.ops.common.arithmetic import Arithmetic
 from distgemm.ops.common.dense_op import DenseOp
 from distgemm.ops.conv.axis import ConvAxis
-from distgemm.ops.conv.implicit import Implicit
+from distgemm.ops.conv.implicit import Implicit, Sliding
 from distgemm.ops.conv.lowering import Direct, LargestStep, Lowering
 from distgemm.planning.op import Axes, Footprint, Method, Overlap, Port, Product, Reuse
 
@@ -113,13 +113,13 @@ class Conv(DenseOp):
         lowering = Lowering(problem, chosen, capabilities)
         is_product = lowering.reads_in_place and lowering.writes_in_place
         if capabilities.convolves and not is_product and chosen.factor in dtypes.HALVES:
-            implicit = Implicit(problem, chosen)
-            return implicit if implicit.applies else lowering
+            schemes = (kind(problem, chosen) for kind in (Sliding, Implicit))
+            return next((scheme for scheme in schemes if scheme.applies), lowering)
         return lowering
 
     def needs(self, capabilities: Capabilities) -> Capabilities:
-        """Only a plain convolution can use the implicit-GEMM kernel."""
-        convolves = capabilities.convolves and self.name == "conv"
+        """The implicit-GEMM kernels take no integers."""
+        convolves = capabilities.convolves and self.name != "conv_integer"
         return replace(super().needs(capabilities), convolves=convolves)
 
     def summed_axis(self, side: int) -> int:

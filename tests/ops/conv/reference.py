@@ -168,21 +168,61 @@ def random_problem(rng, op):
     return Problem(op, operands, options | wider, dtype, exact, size)
 
 
-def half_problem(rng):
+def half_problem(rng, op="conv"):
     """A 16-bit convolution with channels and filters on both sides of the tensor cores' blocks."""
-    x_shape, w_shape, options = geometry(rng, False)
-    group = options["group"] = int(pick(rng, [1, 1, 1, 2, 3]))
+    x_shape, w_shape, options = geometry(rng, op == "conv_transpose")
+    options["group"] = int(pick(rng, [1, 1, 1, 2, 3]))
     channels = int(pick(rng, [3, 8, 13, 16, 64, 72, 100] + [300] * int(np.prod(x_shape[2:]) < 200)))
-    filters = group * int(pick(rng, [5, 8, 20, 62, 64, 65, 128, 136, 260]))
-    x_shape = (x_shape[0], group * channels, *x_shape[2:])
+    filters = int(pick(rng, [5, 8, 20, 62, 64, 65, 128, 136, 260]))
+    options["channels_last"] = bool(rng.random() < 0.5)
+    return problem_of(rng, op, x_shape, channels, filters, w_shape[2:], options)
+
+
+def sliding_problem(rng):
+    """A channels-last one whose channels nearly fill slices of 64, in small images."""
+    rank = int(pick(rng, [1, 2, 2, 2, 3]))
+    kernel = [int(pick(rng, [1, 2, 3, 3, 5 if rank < 3 else 3])) for _ in range(rank)]
+    lengths = [int(rng.integers(2 * taps - 1, (300, 20, 8)[rank - 1])) for taps in kernel]
+    dilation = int(pick(rng, [1, 1, 1, 2]))
+    reaches = [(taps - 1) * dilation for taps in kernel]
+    before = [int(rng.integers(reach + 1)) for reach in reaches]
+    after = [int(pick(rng, [0, 1, 1]) * (r - n)) for r, n in zip(reaches, before, strict=True)]
+    options = {"pads": before + after, "dilations": dilation, "channels_last": True}
+    options |= {"group": int(pick(rng, [1, 1, 2])), "strides": int(pick(rng, [1] * 7 + [2]))}
+    channels = int(pick(rng, [49, 58, 60, 63, 64, 64, 125, 128]))
+    filters = int(pick(rng, [5, 8, 61, 62, 64, 65, 128, 251, 256, 260]))
+    x_shape = (int(pick(rng, [1, 3, 5])), 0, *lengths)
+    return problem_of(rng, "conv", x_shape, channels, filters, kernel, options)
+
+
+def depthwise_problem(rng, op):
+    """One with a channel in each group, whose rows and channels fill words of every size."""
+    x_shape, w_shape, options = geometry(rng, op == "conv_transpose")
+    while len(x_shape) > 4:
+        x_shape, w_shape, options = geometry(rng, op == "conv_transpose")
     if rng.random() < 0.5:
-        x_shape, options["channels_last"] = (x_shape[0], *x_shape[2:], x_shape[1]), True
-    dtype = pick(rng, [np.dtype("f2"), bfloat16])
-    operands = [random(rng, x, dtype) for x in (x_shape, (filters, channels, *w_shape[2:]))]
+        taps, stride = int(pick(rng, [3, 3, 4, 5, 7])), int(pick(rng, [1, 1, 2]))
+        x_shape = (2, 0, int(rng.integers(4, 20)), int(pick(rng, [8, 12, 14, 16, 17])))
+        w_shape, options = (0, 0, taps, taps), {"strides": stride, "pads": (taps - 1) // 2}
+    options["group"] = int(pick(rng, [1, 3, 6, 8, 12]))
+    options["channels_last"] = bool(rng.random() < 0.5)
+    filters, dtype = int(pick(rng, [1, 1, 1, 2, 3])), pick(rng, FLOATS[:3])
+    return problem_of(rng, op, x_shape, 1, filters, w_shape[2:], options, dtype)
+
+
+def problem_of(rng, op, x_shape, channels, filters, kernel, options, dtype=None):
+    """Fill in the values and types. The channels and filters are those of one group."""
+    group, transposed = options["group"], op == "conv_transpose"
+    w_shape = (group * channels, filters) if transposed else (group * filters, channels)
+    x_shape = [x_shape[0], *x_shape[2:]]
+    x_shape.insert(len(x_shape) if options["channels_last"] else 1, group * channels)
+    dtype = pick(rng, [np.dtype("f2"), bfloat16]) if dtype is None else dtype
+    operands = [random(rng, x, dtype) for x in (tuple(x_shape), (*w_shape, *kernel))]
     if rng.random() < 0.5:
-        operands.append(random(rng, filters, pick(rng, [dtype, dtype, "f4"])))
+        operands.append(random(rng, group * filters, pick(rng, [dtype, dtype, "f4"])))
     exact, size = (
-        loops(*map(each, operands), **options) for each in (wide, lambda x: abs(wide(x)))
+        loops(*map(each, operands), transposed=transposed, **options)
+        for each in (wide, lambda x: abs(wide(x)))
     )
     result = np.dtype(pick(rng, [dtype, dtype, dtype, "f4", "f2"]))
-    return Problem("conv", operands, options | {"out_dtype": result}, result, exact, size)
+    return Problem(op, operands, options | {"out_dtype": result}, result, exact, size)

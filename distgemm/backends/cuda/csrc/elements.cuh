@@ -28,6 +28,13 @@ struct Divisor {
   }
 };
 
+// Returns `rest` modulo `by`, and leaves the quotient in `rest`.
+INLINE unsigned remainder_of(unsigned& rest, const Divisor& by) {
+  const unsigned whole = rest;
+  rest = by.quotient(whole);
+  return whole - rest * by.value;
+}
+
 // Maps each thread to its elements in several operands. A thread takes a *run* of elements that lie
 // evenly apart along one axis. Offsets have 32 bits, because every buffer is under 2 GiB.
 template <int OPERANDS, int AXES>
@@ -114,6 +121,10 @@ INLINE float narrowed(double value) {
 INLINE float added(float x, float y) {
   asm("add.rn.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
+}
+
+INLINE void accumulate(float& sum, float x, float y) {
+  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(sum) : "f"(x), "f"(y));
 }
 
 constexpr float F16_OVERFLOW = 65520;  // the least magnitude that float16 rounds to infinity

@@ -35,10 +35,7 @@ INLINE void flag_overflow(i64, u64) {}
 template <typename T> INLINE void add(T& sum, T x) { sum += x; }
 template <typename T> INLINE void add(T& sum, T x, T w) { sum += x * w; }
 template <> INLINE void add(float& sum, float x) { sum = added(sum, x); }
-// In PTX, so that subnormals are not flushed.
-template <> INLINE void add(float& sum, float x, float w) {
-  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(sum) : "f"(x), "f"(w));
-}
+template <> INLINE void add(float& sum, float x, float w) { accumulate(sum, x, w); }
 template <> INLINE void add(Complex& sum, Complex x) { sum = {sum.re + x.re, sum.im + x.im}; }
 template <> INLINE void add(Complex& sum, Complex x, Complex w) {
   add(sum, {x.re * w.re - x.im * w.im, x.re * w.im + x.im * w.re});

@@ -57,12 +57,30 @@ INLINE void arrive_after_words(unsigned barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// Waits until this thread's copies of words have finished.
+INLINE void await_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+INLINE void prefetch(long long source, unsigned bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 // Makes what threads have written to shared memory visible to the tensor cores and the TMA unit.
 INLINE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Synchronises the 128 threads of a warpgroup.
 INLINE void sync_warpgroup(unsigned group) {
   asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
+}
+
+// Raises the registers of each thread of a warpgroup to COUNT, out of those that others have left.
+template <int COUNT>
+INLINE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+INLINE void leave_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 // The offset of a 16-byte word in the 128-byte swizzle that the tensor cores read. The first line
@@ -130,6 +148,42 @@ INLINE void multiply(float (&sum)[COUNT], Factor<LEFT> left, Factor<RIGHT> right
   } else {
     WIDE("f16");
   }
+}
+
+#define FROM_REGISTERS(columns, type, sums, factors, adding, ...)                               \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, " adding ", 0; wgmma.mma_async.sync.aligned.m64n" \
+               columns "k16.f32." type "." type " {" sums "}, " factors ", p, 1, 1, 0;}"        \
+               : __VA_ARGS__                                                                    \
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right.sixteen(k)), \
+                 "r"(unsigned(add)))
+#define FROM_REGISTERS_64(type)                                                                  \
+  FROM_REGISTERS("64", type, TEN() TEN(1) TEN(2) "%30, %31", "{%32, %33, %34, %35}, %36", "%37", \
+                 SUMS16(0), SUMS16(16))
+#define FROM_REGISTERS_128(type) \
+  FROM_REGISTERS("128", type, SIXTY FOUR(6), "{%64, %65, %66, %67}, %68", "%69", SUMS64(0))
+
+// The same with the left factor in registers, which must not change until the product has finished.
+template <bool BFLOAT, int COUNT>
+INLINE void multiply(float (&sum)[COUNT], const unsigned (&left)[4], Factor<false> right, int k,
+                     bool add) {
+  if constexpr (COUNT == 32 && BFLOAT) {
+    FROM_REGISTERS_64("bf16");
+  } else if constexpr (COUNT == 32) {
+    FROM_REGISTERS_64("f16");
+  } else if constexpr (BFLOAT) {
+    FROM_REGISTERS_128("bf16");
+  } else {
+    FROM_REGISTERS_128("f16");
+  }
+}
+
+// Loads a warp's 16 rows and 16 terms of a left factor. Lane `l` names the row `l % 16`, from the
+// term `l / 16 * 8` on.
+INLINE void load_fragments(unsigned (&x)[4], unsigned row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(row)
+               : "memory");
 }
 
 // Stores four 8 x 8 fragments, as they are or transposed. Each lane names one row.

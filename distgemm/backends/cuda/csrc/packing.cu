@@ -42,11 +42,19 @@ extern "C" __global__ void pack_slab(const __grid_constant__ Slab a) {
   }
 }
 
-// From a contiguous (group, filter, channel, tap) to (group, tile, chunk, filter, word), where the
-// words of a filter are swizzled as hopper.cuh says.
+// One spatial axis of the weights. In a transposed convolution it has a phase for each step of the
+// stride, to which the taps `t` belong for which `t * dilation % phases` is the phase's number.
+struct Taps {
+  unsigned taps, pitch, phases, dilation, step;  // `step` leads to the next tap of a phase
+};
+
+// From (group, filter, channel, tap) to (group, phase, tile, chunk, filter, word), where the words
+// of a filter are swizzled as hopper.cuh says.
 struct Weights {
   i64 out, w;
-  unsigned words, tiles, chunks, tile_filters, filters, channels, taps;
+  unsigned words, phases, tiles, chunks, tile_filters, tap_words, filters, channels;
+  unsigned w_group, w_filter, w_channel, rank;
+  Taps axis[3];  // innermost first
 };
 
 extern "C" __global__ void pack_weights(const __grid_constant__ Weights a) {
@@ -54,9 +62,19 @@ extern "C" __global__ void pack_weights(const __grid_constant__ Weights a) {
   if (number >= a.words) return;
   const unsigned row = number / 8 % a.tile_filters, chunk = number / 8 / a.tile_filters;
   const unsigned tile = chunk / a.chunks, word = chunk % a.chunks * 8 + (number ^ row) % 8;
-  const unsigned filter = tile % a.tiles * a.tile_filters + row, tap_words = (a.channels + 7) / 8;
-  const unsigned tap = word / tap_words, channel = word % tap_words * 8;
-  const unsigned first = ((tile / a.tiles * a.filters + filter) * a.channels + channel) * a.taps + tap;
-  const int channels = filter < a.filters && tap < a.taps ? a.channels - channel : 0;
-  at<uint4>(a.out + 16 * number) = read_word(a.w + 2 * first, 2 * a.taps, channels);
+  const unsigned filter = tile % a.tiles * a.tile_filters + row, channel = word % a.tap_words * 8;
+  unsigned tap = word / a.tap_words, phase = tile / a.tiles;
+  unsigned offset = phase / a.phases * a.w_group + filter * a.w_filter + channel * a.w_channel;
+  bool exists = filter < a.filters;
+  for (unsigned n = 0; n < a.rank && exists; ++n) {
+    const Taps& axis = a.axis[n];
+    unsigned first = 0;
+    while (first < axis.step && first * axis.dilation % axis.phases != phase % axis.phases) ++first;
+    exists = first < min(axis.step, axis.taps);
+    const unsigned count = exists ? (axis.taps - first + axis.step - 1) / axis.step : 1;
+    offset += (first + tap % count * axis.step) * axis.pitch;
+    tap /= count, phase /= axis.phases;
+  }
+  const int channels = exists && !tap ? a.channels - channel : 0;
+  at<uint4>(a.out + 16 * number) = read_word(a.w + offset, a.w_channel, channels);
 }

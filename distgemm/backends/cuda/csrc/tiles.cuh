@@ -29,6 +29,7 @@ constexpr int TN = 256, OWN = TM == 128 ? TN : TN / 2;  // columns of a tile, an
 constexpr int STAGES = 4, LEFT_BYTES = 128 * TM, STAGE_BYTES = LEFT_BYTES + 128 * TN;
 constexpr int PASS = 128, PASS_BYTES = 128 * PASS;  // columns that a warpgroup writes at once
 constexpr int STAGING = STAGES * STAGE_BYTES, BARRIERS = STAGING + 2 * PASS_BYTES;
+constexpr int SPARE = BARRIERS + 128;  // where there is a word for each column of each consumer
 constexpr unsigned BAND = 16;
 
 extern __shared__ __align__(1024) unsigned char memory[];
@@ -45,13 +46,6 @@ struct Ring {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
 };
-
-// Returns `rest` modulo `by`, and leaves the quotient in `rest`.
-INLINE unsigned remainder_of(unsigned& rest, const Divisor& by) {
-  const unsigned whole = rest;
-  rest = by.quotient(whole);
-  return whole - rest * by.value;
-}
 
 // The position of a tile. Tiles go column by column through bands of rows, so that those in
 // progress share the L2 cache.
@@ -72,10 +66,19 @@ struct Corner {
   unsigned row, column;
 };
 
-INLINE unsigned column_offset(const Tiles& t, unsigned column) {
-  const unsigned position = remainder_of(column, t.positions);
-  return column * t.out_image + position * t.out_position;
-}
+// Where the columns of the result lie: by default, as its `Tiles` say. If they are SCATTERED, the
+// `offset` of one that it lacks is NOWHERE, and no two of them share a word.
+struct EvenColumns {
+  static constexpr bool SCATTERED = false;
+
+  INLINE bool has(const Tiles& t, unsigned column) const { return column < t.columns; }
+  INLINE unsigned offset(const Tiles& t, unsigned column) const {
+    const unsigned position = remainder_of(column, t.positions);
+    return column * t.out_image + position * t.out_position;
+  }
+};
+
+constexpr unsigned NOWHERE = ~0u;
 
 // The first of this thread's two rows, which are 8 apart.
 INLINE unsigned own_row(const Corner& corner) {
@@ -96,15 +99,17 @@ INLINE void add_bias(const Tiles& t, unsigned matrix, const Corner& corner, floa
   }
 }
 
-INLINE void store_floats(const Tiles& t, const Corner& corner, float (&sum)[OWN / 2]) {
+template <typename Columns>
+INLINE void store_floats(const Tiles& t, const Corner& corner, float (&sum)[OWN / 2],
+                         const Columns& columns) {
 #pragma unroll
   for (int i = 0; i < OWN / 4; ++i) {
     const unsigned column = corner.column + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-    const unsigned offset = column_offset(t, column);
+    const unsigned offset = columns.offset(t, column);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const unsigned row = own_row(corner) + 8 * half;
-      if (column >= t.columns || row >= t.rows) continue;
+      if (!columns.has(t, column) || row >= t.rows) continue;
       float& target = at<float>(corner.out + (offset + row * t.out_row));
       const float value = sum[i / 2 * 4 + 2 * half + i % 2];
       target = t.add ? added(value, target) : value;
@@ -114,23 +119,25 @@ INLINE void store_floats(const Tiles& t, const Corner& corner, float (&sum)[OWN 
 
 // Copies a warpgroup's staging area in shared memory to `out`. Its lines are columns if the rows
 // are INNERMOST, and else rows.
-template <bool INNERMOST, int WORD>
-INLINE void drain(const Tiles& t, const Corner& corner, const unsigned char* staging) {
+template <bool INNERMOST, int WORD, typename Columns>
+INLINE void drain(const Tiles& t, const Corner& corner, const unsigned char* staging,
+                  const Columns& columns) {
   typedef typename Sized<WORD>::Type Word;
   constexpr int LINE_BYTES = INNERMOST ? 128 : 2 * PASS, LINES = PASS_BYTES / LINE_BYTES;
   constexpr int WORDS = LINE_BYTES / WORD, AT_ONCE = 128 / WORDS;
+  constexpr bool LISTED = INNERMOST && Columns::SCATTERED;  // whether each line has its own offset
   constexpr int BATCH = WORD == 16 ? 4 : 8;  // loads that are under way together
   const unsigned top = threadIdx.x % 128 / WORDS, byte = threadIdx.x % WORDS * WORD;
   const unsigned row = corner.row + (INNERMOST ? byte / 2 : top);
   const unsigned column = corner.column + (INNERMOST ? top : byte / 2);
-  if (row >= t.rows || column >= t.columns) return;
+  if (row >= t.rows || !(LISTED || columns.has(t, column))) return;
   const unsigned lines = INNERMOST ? t.columns - column : t.rows - row;
   const unsigned pitch = INNERMOST ? t.out_position : t.out_row;
-  const unsigned first = column_offset(t, column) + row * t.out_row;
+  const unsigned first = (LISTED ? 0 : columns.offset(t, column)) + row * t.out_row;
   const auto source = [&](unsigned down) {
     return staging + (top + down) * LINE_BYTES + (byte ^ (top + down) % 8 * 16);
   };
-  if (!INNERMOST && WORD > 2 && t.columns - column < WORD / 2) {  // the last word is cut short
+  if (!INNERMOST && !Columns::SCATTERED && WORD > 2 && t.columns - column < WORD / 2) {  // the last word is cut short
 #pragma unroll 1
     for (unsigned down = 0; down < min(LINES, lines); down += AT_ONCE) {
       const auto* elements = reinterpret_cast<const unsigned short*>(source(down));
@@ -145,33 +152,38 @@ INLINE void drain(const Tiles& t, const Corner& corner, const unsigned char* sta
 #pragma unroll 1
   for (unsigned start = 0; start < LINES; start += BATCH * AT_ONCE) {
     Word word[BATCH];
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      word[i] = *reinterpret_cast<const Word*>(source(start + i * AT_ONCE));
-    }
+    unsigned offset[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const unsigned down = start + i * AT_ONCE;
-      if (down < lines) at<Word>(corner.out + (first + down * pitch)) = word[i];
+      word[i] = *reinterpret_cast<const Word*>(source(down));
+      offset[i] = LISTED ? columns.offset(t, column + down) : down * pitch;
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const bool exists = LISTED ? offset[i] != NOWHERE : start + i * AT_ONCE < lines;
+      if (exists) at<Word>(corner.out + (first + offset[i])) = word[i];
     }
   }
 }
 
 // Flags the sums that overflow float16. Those beyond the result's edges may be anything.
-INLINE void flag_overflows(const Tiles& t, const Corner& corner, const float (&sum)[OWN / 2]) {
+template <typename Columns>
+INLINE void flag_overflows(const Tiles& t, const Corner& corner, const float (&sum)[OWN / 2],
+                           const Columns& columns) {
 #pragma unroll
   for (int i = 0; i < OWN / 2; ++i) {
     const unsigned column = corner.column + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-    if (column < t.columns && own_row(corner) + i / 2 % 2 * 8 < t.rows) {
+    if (columns.has(t, column) && own_row(corner) + i / 2 % 2 * 8 < t.rows) {
       flag_overflow(t.overflow_flag, sum[i]);
     }
   }
 }
 
 // Rounds and stores the sums, through shared memory so that the stores are coalesced.
-template <bool INNERMOST>
+template <bool INNERMOST, typename Columns>
 INLINE void store_halves(const Tiles& t, const Corner& first, float (&sum)[OWN / 2], unsigned base,
-                         unsigned group) {
+                         unsigned group, const Columns& columns) {
   Corner corner = first;
   unsigned nonfinite = 0;
   const unsigned staging = STAGING + group * PASS_BYTES, lane = threadIdx.x % 32, line = lane % 8;
@@ -187,36 +199,37 @@ INLINE void store_halves(const Tiles& t, const Corner& first, float (&sum)[OWN /
         pairs[i] = rounded<FACTOR>(sum + pass * PASS / 2 + 8 * j + 2 * i);
         if (FACTOR == F16) gather_nonfinite(nonfinite, pairs[i]);
       }
-      const unsigned columns = 2 * j + lane / 16;
-      const unsigned place = INNERMOST ? (8 * columns + line) * 128 + 16 * (rows ^ line)
-                                       : (8 * rows + line) * 2 * PASS + 16 * (columns ^ line);
+      const unsigned across = 2 * j + lane / 16;
+      const unsigned place = INNERMOST ? (8 * across + line) * 128 + 16 * (rows ^ line)
+                                       : (8 * rows + line) * 2 * PASS + 16 * (across ^ line);
       store_fragments<INNERMOST>(base + staging + place, pairs);
     }
     sync_warpgroup(group);
     switch (t.word_bytes) {
-      case 16: drain<INNERMOST, 16>(t, corner, memory + staging); break;
-      case 8: drain<INNERMOST, 8>(t, corner, memory + staging); break;
-      case 4: drain<INNERMOST, 4>(t, corner, memory + staging); break;
-      default: drain<INNERMOST, 2>(t, corner, memory + staging);
+      case 16: drain<INNERMOST, 16>(t, corner, memory + staging, columns); break;
+      case 8: drain<INNERMOST, 8>(t, corner, memory + staging, columns); break;
+      case 4: drain<INNERMOST, 4>(t, corner, memory + staging, columns); break;
+      default: drain<INNERMOST, 2>(t, corner, memory + staging, columns);
     }
   }
-  if (nonfinite) flag_overflows(t, first, sum);
+  if (nonfinite) flag_overflows(t, first, sum, columns);
 }
 
 // Adds the rows' bias to a warpgroup's sums, activates them, and writes them to the result.
+template <typename Columns = EvenColumns>
 INLINE void store_sums(const Tiles& t, unsigned matrix, const Corner& corner, float (&sum)[OWN / 2],
-                       unsigned base, unsigned group) {
+                       unsigned base, unsigned group, const Columns& columns = {}) {
   if (t.bias) add_bias(t, matrix, corner, sum);
 #ifdef ACTIVATION
 #pragma unroll
   for (int i = 0; i < OWN / 2; ++i) sum[i] = activated<ACTIVATION, FACTOR>(sum[i]);
 #endif
   if (!t.word_bytes) {
-    store_floats(t, corner, sum);
+    store_floats(t, corner, sum, columns);
   } else if (t.rows_innermost) {
-    store_halves<true>(t, corner, sum, base, group);
+    store_halves<true>(t, corner, sum, base, group, columns);
   } else {
-    store_halves<false>(t, corner, sum, base, group);
+    store_halves<false>(t, corner, sum, base, group, columns);
   }
 }
 
@@ -230,16 +243,22 @@ struct Store {
   }
 };
 
+// Where the sum of each tile ends, after at least one chunk: by default, as the `Tiles` say.
+struct SameEnd {
+  INLINE unsigned operator()(const Tiles& t, unsigned) const { return t.end_chunk; }
+};
+
 // The loop of a consumer warpgroup.
-template <bool LEFT_WAY, bool RIGHT_WAY, typename Ending>
-INLINE void form(const Tiles& t, Ring ring, unsigned group, Ending ending) {
+template <bool LEFT_WAY, bool RIGHT_WAY, typename Ending, typename End>
+INLINE void form(const Tiles& t, Ring ring, unsigned group, Ending ending, End end_chunk) {
   const unsigned down = TM == 128 ? 64 * group : 0, across = TM == 128 ? 0 : OWN * group;
   const bool is_first_lane = threadIdx.x % 32 == 0;
   float sum[OWN / 2] = {};
   for (unsigned number = blockIdx.x; number < t.count; number += gridDim.x) {
     ending.fetch(t, number);
     unsigned used = 0;  // the barrier of the buffer before
-    for (unsigned chunk = t.first_chunk; chunk < t.end_chunk; ++chunk, ring.advance()) {
+    const unsigned end = end_chunk(t, number);
+    for (unsigned chunk = t.first_chunk; chunk < end; ++chunk, ring.advance()) {
       const Factor<LEFT_WAY> left(ring.buffer() + 128 * down);
       const Factor<RIGHT_WAY> right(ring.buffer() + LEFT_BYTES + 128 * across);
       await_phase(ring.full(), ring.parity);
@@ -267,8 +286,10 @@ INLINE void form(const Tiles& t, Ring ring, unsigned group, Ending ending) {
 // The body of a kernel of 384 threads. The 128 producers call `gather(tile, ring, thread)`, which
 // fills a buffer for each chunk. A buffer is full once each of them has called
 // `arrive_after_words`, and `bulk_copies` copies by `copy_bulk` have finished.
-template <bool LEFT_WAY, bool RIGHT_WAY, typename Gather, typename Ending = Store>
-INLINE void form_tiles(const Tiles& t, unsigned bulk_copies, Gather gather, Ending ending = {}) {
+template <bool LEFT_WAY, bool RIGHT_WAY, typename Gather, typename Ending = Store,
+          typename End = SameEnd>
+INLINE void form_tiles(const Tiles& t, unsigned bulk_copies, Gather gather, Ending ending = {},
+                       End end_chunk = {}) {
   Ring ring = {unsigned(__cvta_generic_to_shared(memory)), 0, 0};
   if (threadIdx.x < STAGES) {
     const Ring slot = {ring.base, threadIdx.x};
@@ -278,9 +299,9 @@ INLINE void form_tiles(const Tiles& t, unsigned bulk_copies, Gather gather, Endi
   }
   __syncthreads();
   const unsigned group = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  if (group < 2) return form<LEFT_WAY, RIGHT_WAY>(t, ring, group, ending);
+  if (group < 2) return form<LEFT_WAY, RIGHT_WAY>(t, ring, group, ending, end_chunk);
   for (unsigned number = blockIdx.x; number < t.count; number += gridDim.x) {
     gather(Tile(t, number), ring, threadIdx.x % 128);
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_words();
 }

@@ -1,0 +1,111 @@
+"""How the sliding convolution kernel divides its shared memory.
+
+A *stretch* is the consecutive pixels of a channels-last slab that hold all windows of one thread
+block's outputs. It is loaded in *slices* of 64 channels.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distgemm.backends.arguments import Window
+from distgemm.backends.implicit_layout import CHUNK
+from distgemm.core.geometry import Shape, ceil_div, layout, round_up
+
+SHARED_BYTES = 227 * 1024
+LINE_BYTES = 2 * CHUNK  # of a pixel in a slice, or of a filter in a chunk of the weights
+_FIXED_BYTES, _WORD_BYTES = 2048, 16
+_FEWEST_STAGES, _MOST_STAGES, _MOST_BUFFERS = 3, 16, 4
+
+
+class Slab(NamedTuple):
+    """The geometry of a launch."""
+
+    images: int
+    lengths: Shape
+    outputs: Shape
+    taps: Shape
+    windows: Sequence[Window]
+
+    @property
+    def reach(self) -> int:
+        """The distance from a window's first pixel to its last."""
+        axes = zip(self.taps, self.windows, layout(self.lengths, 1), strict=True)
+        return sum((taps - 1) * window.dilation * pitch for taps, window, pitch in axes)
+
+    def stretch(self, positions: int) -> int | None:
+        """Return the most pixels that so many consecutive outputs need.
+
+        It is None if there is so much padding that a later window can start at an earlier pixel.
+        """
+        pitches = zip(self.windows, layout(self.lengths, 1), strict=True)
+        steps = (math.prod(self.lengths), *(window.stride * pitch for window, pitch in pitches))
+        pixels, inner_outputs, inner_span, inner_move = self.reach + 1, 1, 0, 0
+        for count, step in zip((*self.outputs[::-1], self.images), steps[::-1], strict=True):
+            if count > 1:
+                move = step - inner_span  # from the end of the inner axes to their next start
+                if move < 0:
+                    return None
+                pixels += ceil_div(positions - 1, inner_outputs) * max(0, move - inner_move)
+                inner_move = max(inner_move, move)
+            inner_outputs, inner_span = inner_outputs * count, inner_span + (count - 1) * step
+        return pixels
+
+
+class Tiling(NamedTuple):
+    """The outputs of a thread block: `down` times 128 positions, by `across` blocks of filters."""
+
+    block: int
+    down: int
+    across: int
+
+    @property
+    def positions(self) -> int:
+        return 128 * self.down
+
+    @property
+    def filters(self) -> int:
+        return self.block * self.across
+
+
+class Memory(NamedTuple):
+    """The rings of weights and of slices, and the offsets of all parts, in sliding.cu's order."""
+
+    stages: int
+    buffers: int
+    buffer_bytes: int
+    first_buffer: int
+    ends: int  # the ninth word of each pixel that does not start on one
+    staging: int
+
+
+def divide(
+    slab: Slab, tiling: Tiling, is_ragged: bool, staged_bytes: int, chunks: int
+) -> Memory | None:
+    """Return the division of shared memory, or None if it is too small.
+
+    The staging area takes `staged_bytes` for each position. A ring of weights that can hold all
+    `chunks` is no longer than that.
+    """
+    stretch = slab.stretch(tiling.positions)
+    if stretch is None:
+        return None
+    pixels, stage_bytes = round_up(stretch, 8), tiling.filters * LINE_BYTES
+    buffer_bytes, ends_bytes = pixels * LINE_BYTES, is_ragged * pixels * _WORD_BYTES
+    staging = SHARED_BYTES - tiling.positions * staged_bytes - _WORD_BYTES
+    room = staging - ends_bytes - _FIXED_BYTES
+    stages = min(_MOST_STAGES, (room - 2 * buffer_bytes) // stage_bytes)
+    if stages < _FEWEST_STAGES:
+        return None
+    if math.prod(slab.taps) == 1:  # a slice then lasts no longer than a stage
+        stages = max(_FEWEST_STAGES, room // (stage_bytes + buffer_bytes))
+    stages = min(stages, max(chunks, _FEWEST_STAGES))
+    buffers = min(_MOST_BUFFERS, (room - stages * stage_bytes) // buffer_bytes)
+    first = _FIXED_BYTES + stages * stage_bytes
+    return Memory(stages, buffers, buffer_bytes, first, staging - ends_bytes, staging)
+
+
+def fits(slab: Slab, block: int) -> bool:
+    """Whether the kernel takes this slab in any alignment, with blocks of so many filters."""
+    most_staged_bytes = 2 * block + _WORD_BYTES
+    return divide(slab, Tiling(block, 2, 1), True, most_staged_bytes, 1) is not None
