@@ -400,6 +400,7 @@ class GpuOps(DeviceOps, Protocol):
         out: Array,
         x: Array,
         w: Array,
+        spare: Array,
         taps: Shape,
         windows: Sequence[Window],
         bias: Array,
@@ -408,8 +409,8 @@ class GpuOps(DeviceOps, Protocol):
     ) -> None:
         """Do as `convolve` does for all chunks, but load each pixel only once for all taps.
 
-        `x` and `out` are channels-last with any number of channels, and `sliding_layout.fits` them.
-        In `w`, each tap has whole chunks.
+        `x` and `out` are contiguous and channels-last, and `sliding_layout.fits` them. In `w`, each
+        tap has whole chunks. The buffer `spare` is scratch, and may be empty.
         """
 
 

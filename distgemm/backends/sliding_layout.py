@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from distgemm.backends.arguments import Window
-from distgemm.backends.implicit_layout import CHUNK
+from distgemm.backends.implicit_layout import CHUNK, WIDE
 from distgemm.core.geometry import Shape, ceil_div, layout, round_up
 
 SHARED_BYTES = 227 * 1024
 LINE_BYTES = 2 * CHUNK  # of a pixel in a slice, or of a filter in a chunk of the weights
 _FIXED_BYTES, _WORD_BYTES = 2048, 16
+MOST_BLOCKS = 132  # the multiprocessors of the largest Hopper GPU
 _FEWEST_STAGES, _MOST_STAGES, _MOST_BUFFERS = 3, 16, 4
 
 
@@ -73,9 +74,10 @@ class Memory(NamedTuple):
 
     stages: int
     buffers: int
-    buffer_bytes: int
     first_buffer: int
-    ends: int  # the ninth word of each pixel that does not start on one
+    buffer_bytes: int
+    first_ninths: int  # a pixel that does not start on a word ends in a ninth one
+    ninths_bytes: int  # 0 if the buffers share them, as only one at a time is loaded
     staging: int
 
 
@@ -91,21 +93,35 @@ def divide(
     if stretch is None:
         return None
     pixels, stage_bytes = round_up(stretch, 8), tiling.filters * LINE_BYTES
-    buffer_bytes, ends_bytes = pixels * LINE_BYTES, is_ragged * pixels * _WORD_BYTES
+    buffer_bytes, ninths = pixels * LINE_BYTES, is_ragged * pixels * _WORD_BYTES
     staging = SHARED_BYTES - tiling.positions * staged_bytes - _WORD_BYTES
-    room = staging - ends_bytes - _FIXED_BYTES
-    stages = min(_MOST_STAGES, (room - 2 * buffer_bytes) // stage_bytes)
+    room = staging - _FIXED_BYTES
+    stages = min(_MOST_STAGES, (room - 2 * buffer_bytes - ninths) // stage_bytes)
     if stages < _FEWEST_STAGES:
         return None
     if math.prod(slab.taps) == 1:  # a slice then lasts no longer than a stage
-        stages = max(_FEWEST_STAGES, room // (stage_bytes + buffer_bytes))
-    stages = min(stages, max(chunks, _FEWEST_STAGES))
-    buffers = min(_MOST_BUFFERS, (room - stages * stage_bytes) // buffer_bytes)
+        stages = min(stages, room // (stage_bytes + buffer_bytes + ninths))
+    stages = max(_FEWEST_STAGES, min(stages, chunks))
     first = _FIXED_BYTES + stages * stage_bytes
-    return Memory(stages, buffers, buffer_bytes, first, staging - ends_bytes, staging)
+    buffers = max(2, min(_MOST_BUFFERS, (staging - first) // (buffer_bytes + ninths)))
+    first_ninths = first + buffers * buffer_bytes
+    return Memory(
+        stages, buffers, first, buffer_bytes, first_ninths, ninths * (buffers > 2), staging
+    )
 
 
 def fits(slab: Slab, block: int) -> bool:
     """Whether the kernel takes this slab in any alignment, with blocks of so many filters."""
     most_staged_bytes = 2 * block + _WORD_BYTES
     return divide(slab, Tiling(block, 2, 1), True, most_staged_bytes, 1) is not None
+
+
+def gains_by_saving(channels: int, filters: int, taps: Shape) -> bool:
+    """Whether a thread block should save the ragged slices that it has aligned, for more filters.
+
+    With one tap, aligning a slice takes longer than multiplying it. A slice is saved again only
+    once the whole ring of buffers has been used, so a tile must have at least as many.
+    """
+    return (
+        math.prod(taps) == 1 and filters > 2 * WIDE and ceil_div(channels, CHUNK) >= _MOST_BUFFERS
+    )

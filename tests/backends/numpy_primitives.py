@@ -103,8 +103,8 @@ class NumpyGpuOps(CpuOps):
         assert all(window.stride <= LONGEST_STRIDE for window in terms.phased)
         self._by_phases(out, x, w, terms, windows, chunks, bias, add, activation)
 
-    def slide(self, out, x, w, taps, windows, bias, add, activation=None):
-        assert x.strides[2] == 2 and out.strides[2] == out.itemsize
+    def slide(self, out, x, w, spare, taps, windows, bias, add, activation=None):
+        assert all(np.moveaxis(y, (0, 2), (-2, -1)).flags.c_contiguous for y in (x, out))
         assert fits(Slab(x.shape[1], x.shape[3:], out.shape[3:], taps, windows), w.shape[3])
         x = np.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 64)] + [(0, 0)] * len(taps))
         assert w.shape[2] * 64 == math.prod(taps) * x.shape[2]

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from distgemm.api.request import make_request
-from distgemm.backends.cuda import finite
+from distgemm.backends.cuda import depthwise, finite
 from distgemm.backends.cuda.backend import CudaBackend
 from distgemm.core.dtypes import FLOAT8
 from distgemm.core.geometry import shape_of
@@ -160,6 +160,39 @@ def portable_convolutions(backend, device_ops, rng):
 
 def half_convolutions(backend, device_ops, rng):
     return run(backend, device_ops, rng, [conv.half_problem(rng) for _ in range(24)])
+
+
+def transposed_convolutions(backend, device_ops, rng):
+    problems = [conv.half_problem(rng, "conv_transpose") for _ in range(12)]
+    return run(backend, device_ops, rng, problems, steps=[20, 400, 400])
+
+
+def sliding_convolutions(backend, device_ops, rng):
+    """The last one is large enough for each thread block to save its ragged slices."""
+    problems = [conv.sliding_problem(rng) for _ in range(11)]
+    options = {"group": 1, "channels_last": True}
+    x, w = random(rng, (1, 33_800, 251), "f2"), random(rng, (509, 251, 1), "f2")
+    sums = (f(wide(x)) @ f(wide(w[..., 0])).T for f in (np.asarray, abs))
+    problems.append(conv.Problem("conv", [x, w], options, x.dtype, *sums))
+    return run(backend, device_ops, rng, problems, steps=[400])
+
+
+def depthwise_convolutions(backend, device_ops, rng):
+    """depthwise.cu must also give the bits of gather.cu, which takes the smaller tiles."""
+    problems = [conv.depthwise_problem(rng, op) for op in ["conv", "conv_transpose"] * 8]
+    for problem in problems:
+        results = []
+        for fewest in (1, 1 << 40):
+            depthwise._FEWEST_OUTPUTS = fewest
+            results.append(compute(backend, device_ops, problem, 1))
+        assert_each_close(results[0], problem.exact, problem.size)
+        assert results[0].tobytes() == results[1].tobytes()
+    return len(problems)
+
+
+def wide_blocks(backend, device_ops, rng):
+    problems = [sparse.wide_problem(rng) for _ in range(6)]
+    return run(backend, device_ops, rng, problems, steps=[256, 1000])
 
 
 def ragged_products(backend, device_ops, rng):

@@ -44,6 +44,14 @@ VARIANTS = {
         "FACTOR=F16 TM=128 RANK=2 CACHED=0",
         "FACTOR=BF16 TM=64 RANK=3 CACHED=1 ACTIVATION=SILU",
     ],
+    "transposed.cu": ["FACTOR=F16 TM=64 RANK=2 CACHED=1"],
+    "sliding.cu": ["FACTOR=F16 RANK=2 BLOCK=64 HEIGHT=2 WIDTH=1 RAGGED=1 ROUNDS=1 PAIRED=1"],
+    "depthwise.cu": [
+        "X_TYPE=F16 OUT_TYPE=F16 TRANSPOSED=0 CHANNELS_LAST=0 CHANNELS=1 X_WORD=4 OUT_WORD=4"
+        " ROW_OUTPUTS=4 ROW_TAPS=3 ROW_STRIDE=1 ROW_SHIFT=0"
+        " COLUMN_OUTPUTS=4 COLUMN_TAPS=3 COLUMN_STRIDE=1 COLUMN_SHIFT=3"
+    ],
+    "wide_blocks.cu": ["FACTOR=BF16 TM=128 BLOCK=256"],
     "ragged.cu": [
         "FACTOR=BF16 TM=128 LEFT_BY_TERM=0 RIGHT_BY_TERM=1",
         "FACTOR=F16 TM=128 LEFT_BY_TERM=0 RIGHT_BY_TERM=1 ACTIVATION=GELU",
@@ -81,7 +89,8 @@ def test_kernels_compile(tmp_path, architecture, half):
     sources = sorted(path for path in folder.iterdir() if path.suffix == ".cu")
     assert {source.name for source in sources} == set(VARIANTS)
     for source in sources[half::2]:
-        target = max(architecture, "sm_80") if source.name == "blocks.cu" else architecture
+        from_ampere = source.name in ("blocks.cu", "depthwise.cu")
+        target = max(architecture, "sm_80") if from_ampere else architecture
         target = "sm_90a" if needs_hopper(source.name) else target
         code = f"-gencode=arch={target.replace('sm', 'compute')},code={target}"
         for variant in VARIANTS[source.name]:

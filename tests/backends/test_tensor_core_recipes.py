@@ -4,23 +4,27 @@ This checks the shared logic (offsets, padding, borders, batching) and says noth
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from distgemm.api.request import make_request
+from distgemm.backends.arguments import Window
 from distgemm.backends.cpu.backend import CpuBackend
+from distgemm.backends.sliding_layout import Slab
 from distgemm.core.dtypes import E4M3, E5M2, Spec
 from distgemm.core.geometry import shape_of
 from distgemm.core.regions import copy_region
 from distgemm.ops.common.kernel import KernelContext
-from distgemm.ops.conv.implicit import Implicit
+from distgemm.ops.conv.implicit import Implicit, Sliding
+from distgemm.ops.conv.lowering import Lowering
 from distgemm.ops.gemm import emulation
 from distgemm.ops.registry import make_kernel
 from distgemm.ops.spmm.steps import SparseKernel, Stepping
 from distgemm.planning.composite import Composite
 from tests.backends.numpy_primitives import TENSOR_CORES, NumpyGpuOps
-from tests.ops.conv.reference import half_problem, random_problem
+from tests.ops.conv.reference import half_problem, random_problem, sliding_problem
 from tests.ops.epilogue import reference as epilogue
 from tests.ops.spmm import reference as sparse
 from tests.support import assert_close, emulated, random, wide
@@ -163,15 +167,63 @@ def test_a_layer_that_is_not_fused_is_summed_in_sections(rng, monkeypatch, eleme
     assert_close(got, epilogue.activated("silu", wide(a) @ wide(b) + bias), "f2")
 
 
-def test_implicit_convolutions(rng):
-    capabilities, implicit = replace(TENSOR_CORES, convolves=True), 0
-    for _ in range(80):
-        problem, step = half_problem(rng), int(pick(rng, [3, 8, 20, 1000, 1000]))
-        got = compute("conv", problem.operands, step, capabilities, **problem.options)
+@pytest.mark.parametrize(
+    ("make", "count", "scheme"),
+    [
+        (half_problem, 25, Implicit),
+        (partial(half_problem, op="conv_transpose"), 8, Implicit),
+        (sliding_problem, 5, Sliding),
+    ],
+    ids=["gathering", "transposed", "sliding"],
+)
+def test_implicit_convolutions(rng, make, count, scheme):
+    capabilities, found = replace(TENSOR_CORES, convolves=True), 0
+    for _ in range(10 * count):
+        problem, step = make(rng), int(pick(rng, [3, 8, 20, 64, 1000, 1000]))
+        op = make_request(problem.op, problem.operands, problem.options).op
+        step = 1000 if scheme is Sliding and step < 64 else step
+        got = compute(problem.op, problem.operands, step, capabilities, **problem.options)
         assert_each_close(got, problem.exact, problem.size)
-        op = make_request("conv", problem.operands, problem.options).op
-        implicit += isinstance(op.scheme(capabilities, op.space, op.depth), Implicit)
-    assert implicit > 40
+        found += isinstance(op.scheme(capabilities, op.space, op.depth), scheme)
+        if found == count:
+            break
+    assert found == count
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "w", "options", "scheme"),
+    [
+        ("conv", (64, 55, 55, 63), (61, 63, 3, 3), {"pads": 1}, Sliding),
+        ("conv", (64, 7, 7, 512), (2048, 512, 1, 1), {}, Sliding),
+        ("conv", (64, 7, 7, 512), (4096, 512, 1, 1), {}, Lowering),
+        ("conv", (64, 55, 55, 32), (64, 32, 3, 3), {"pads": 1}, Implicit),  # half a slice
+        ("conv", (4, 900, 900, 64), (64, 64, 3, 3), {"pads": 1}, Implicit),  # too long a stretch
+        ("conv_transpose", (64, 28, 28, 256), (256, 128, 4, 4), {"strides": 2}, Implicit),
+        ("conv_transpose", (64, 28, 28, 256), (256, 3, 4, 4), {"strides": 2}, Lowering),
+        ("conv_transpose", (512, 1, 1, 256), (256, 512, 4, 4), {}, Lowering),  # mostly padding
+        ("conv_transpose", (64, 28, 28, 256), (256, 64, 9, 9), {"strides": 9}, Lowering),
+    ],
+)
+def test_the_scheme_of_a_channels_last_layer(op, x, w, options, scheme):
+    op = make_request(op, [Spec(x, "f2"), Spec(w, "f2")], options | {"channels_last": True}).op
+    assert type(op.scheme(replace(TENSOR_CORES, convolves=True), op.space, op.depth)) is scheme
+
+
+def test_a_stretch_holds_the_windows_of_any_consecutive_outputs(rng):
+    bounded = 0
+    for _ in range(300):
+        lengths, outputs, taps = (tuple(rng.integers(1, top, 2).tolist()) for top in (15, 7, 4))
+        windows = [Window(0, *rng.integers(1, 3, 2).tolist()) for _ in lengths]
+        slab, count = Slab(3, lengths, outputs, taps, windows), int(rng.integers(1, 40))
+        image, row, column = np.indices((3, *outputs)).reshape(3, -1)
+        firsts = (image * lengths[0] + row * windows[0].stride) * lengths[1]
+        firsts += column * windows[1].stride
+        assert (slab.stretch(count) is None) == (np.diff(firsts) < 0).any()
+        if slab.stretch(count) is not None:
+            lasts = firsts[np.minimum(np.arange(len(firsts)) + count, len(firsts)) - 1]
+            assert (lasts - firsts).max() + slab.reach < slab.stretch(count)
+            bounded += 1
+    assert bounded > 50
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,9 @@ _WORD_BYTES = 16
 _MOST_TAPS, _LONGEST_STRIDE = 81, 4  # beyond these, a patch does not fit in the registers
 # Each window has a kernel of its own. For fewer outputs, that is not worth compiling.
 _FEWEST_OUTPUTS = 1 << 18
-_THREADS, _BLOCKS = 128, 3
-_MOST_CHANNELS = 4
+_THREADS = 128  # as in depthwise.cu
+_MOST_CHANNELS = 4  # whose float32 weights are one word
+_FEW_TAPS = 12  # of which a thread can hold the weights for that many channels
 
 
 class _Axis(NamedTuple):
@@ -89,8 +90,6 @@ def correlate(
         "depthwise",
         X_TYPE=launch.type_of(x),
         OUT_TYPE=launch.type_of(out),
-        THREADS=_THREADS,
-        BLOCKS=_BLOCKS,
         **macros,
         **launch.activation_macros(activation),
     )
@@ -114,9 +113,14 @@ def _word(array: Array, axis: int) -> int:
 
 def _shape(rows: _Axis, columns: _Axis, channels_last: bool, word: int) -> tuple[int, int, int]:
     """Return the rows, columns and channels of a patch, whose output has words of `word`."""
-    taps = rows.taps * columns.taps
+    if word == 1:
+        return 4, 2, 1
     if channels_last:
-        return 4, 4, min(word, 4 if taps <= 12 else 2)
+        is_small = (
+            rows.taps * columns.taps <= _FEW_TAPS
+            and rows.window.stride == columns.window.stride == 1
+        )
+        return 4, 4, word if is_small else 2
     return 4, max(4, word), 1
 
 

@@ -68,8 +68,8 @@ def convolve(
         by_position = (positions, out.strides[-1])
     else:
         geometry = _windows(*layouts)
-        (axis,) = coalesce(out.shape[3:], out.strides[3:]) or [(1, (image_stride,))]
-        by_position = (axis[0], *axis[1])
+        ((positions, strides),) = coalesce(out.shape[3:], out.strides[3:]) or [(1, (image_stride,))]
+        by_position = (positions, strides[0])
     target = tiles.Output(
         (groups, group_stride),
         (filters, filter_stride),

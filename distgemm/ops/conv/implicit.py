@@ -1,6 +1,7 @@
 """The implicit-GEMM schemes: 16-bit convolutions whose expanded matrix exists only on the chip."""
 
 import math
+from dataclasses import replace
 
 from distgemm.backends import sliding_layout
 from distgemm.backends.implicit_layout import (
@@ -26,6 +27,8 @@ _FEWEST_BLOCKS, _MANY_FILTERS = 64, 256
 _LONG_SUM, _FEW_ROWS_PER_FILTER = 8192, 16
 # Writing a sum in float32 and folding it takes as long as forming this many of its terms.
 _FOLD_TERMS = 640
+# With more channels or filters, the search for overflows adds little to cuBLAS's time.
+_LONGEST_SEARCHED_EDGE = 2048
 _LEAST_FILL = 0.85  # of whole slices of channels, against whole words
 
 
@@ -109,12 +112,18 @@ class Implicit:
 class Sliding(Implicit):
     """The implicit GEMM that loads each pixel of a channels-last slab once for all taps.
 
-    It aligns ragged pixels itself, unless there is only one tap to make up for that.
+    It aligns ragged pixels itself. Its scratch is the total, and room to save such pixels.
     """
 
     def __init__(self, problem: LargestStep, chosen: Arithmetic) -> None:
         super().__init__(problem, chosen)
-        self.packs &= problem.taps == 1
+        self._is_ragged, self.packs = self.packs, False
+
+    @property
+    def beats_blas(self) -> bool:
+        """Whether it is faster than a bare product, whose float16 result needs a search for Inf."""
+        longest_edge = max(self.problem.step, self.problem.tile[-1])
+        return self.problem.result == dtypes.FLOAT16 and longest_edge <= _LONGEST_SEARCHED_EDGE
 
     @property
     def applies(self) -> bool:
@@ -134,6 +143,14 @@ class Sliding(Implicit):
             and super().applies
             and sliding_layout.fits(slab, block_of(filters))
         )
+
+    def footprint(self) -> Footprint:
+        problem, usual = self.problem, super().footprint()
+        gains = sliding_layout.gains_by_saving(problem.step, problem.tile[-1], self.terms.taps)
+        positions = sliding_layout.MOST_BLOCKS * ROWS
+        saves = self._is_ragged and gains and problem.tile[0] * self._rows >= positions
+        saved = saves * positions * round_up(problem.step, CHUNK) * self.factor.itemsize
+        return replace(usual, scratch=(*usual.scratch, saved))
 
     def _terms(self) -> Terms:
         return super()._terms()._replace(multiple=CHUNK)

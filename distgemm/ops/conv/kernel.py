@@ -242,7 +242,7 @@ class _SlidingKernel(_ImplicitKernel):
     def _convolve(
         self, out: Array, x: Array, w: Array, windows: Windows, chunks: range, *ending: Any
     ) -> None:
-        self._gpu.slide(out, x, w, self._taps, windows, *ending)
+        self._gpu.slide(out, x, w, self._scratch[0], self._taps, windows, *ending)
 
 
 class _LoweredKernel(_ConvKernel):

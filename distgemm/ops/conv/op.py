@@ -112,10 +112,12 @@ class Conv(DenseOp):
         chosen = self._arithmetic(capabilities)
         lowering = Lowering(problem, chosen, capabilities)
         is_product = lowering.reads_in_place and lowering.writes_in_place
-        if capabilities.convolves and not is_product and chosen.factor in dtypes.HALVES:
-            schemes = (kind(problem, chosen) for kind in (Sliding, Implicit))
-            return next((scheme for scheme in schemes if scheme.applies), lowering)
-        return lowering
+        if not capabilities.convolves or chosen.factor not in dtypes.HALVES:
+            return lowering
+        sliding, implicit = Sliding(problem, chosen), Implicit(problem, chosen)
+        if (sliding.beats_blas or not is_product) and sliding.applies:
+            return sliding
+        return implicit if not is_product and implicit.applies else lowering
 
     def needs(self, capabilities: Capabilities) -> Capabilities:
         """The implicit-GEMM kernels take no integers."""

@@ -39,6 +39,16 @@ def random_slots(rng, shape, block, dtype, slots=None):
     return indices.astype(pick(rng, ["i4", "i8"])), values
 
 
+def wide_problem(rng):
+    """One with blocks that fill Hopper's tiles, whose rows are uneven, empty or cut short."""
+    size, dtype = int(pick(rng, [128, 128, 256])), pick(rng, FLOATS[:2])
+    m, k, n = map(int, rng.integers([100, 100, 129], [700, 700, 600]))
+    kept = np.kron(rng.random((6, 6)) < rng.random((6, 1)), np.ones((size, size), bool))[:m, :k]
+    a, b = (random(rng, (m, k), dtype) * kept).astype(dtype), random(rng, (k, n), dtype)
+    sums = (wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b)))
+    return Problem("spmm", [dg.BlockEll.from_dense(a, size), b], {}, dtype, *sums)
+
+
 def random_problem(rng, tensor_cores=False, place=lambda values: values):
     block = int(
         pick(rng, [16, 16, 32, 48, 64, 128] if tensor_cores else [1, 1, 2, 3, 4, 7, 16, 33])

@@ -33,6 +33,8 @@ struct Span {
   }
 };
 
+constexpr int THREADS = 128;
+
 typedef Span<ROW_OUTPUTS, ROW_TAPS, ROW_STRIDE, ROW_SHIFT> Rows;
 typedef Span<COLUMN_OUTPUTS, COLUMN_TAPS, COLUMN_STRIDE, COLUMN_SHIFT> Columns;
 
@@ -140,7 +142,7 @@ INLINE void each_word(const Arguments& a, unsigned top, unsigned left, Sums& sum
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
     depthwise(const __grid_constant__ Arguments a) {
   unsigned rest = blockIdx.x * THREADS + threadIdx.x, channel = 0;
   if (rest >= a.threads) return;
@@ -176,7 +178,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 #pragma unroll
         for (int j = 0; j < Columns::outputs * CHANNELS; ++j) {
           const int r = Rows::tap(i, row), c = Columns::tap(j / CHANNELS, column), e = j % CHANNELS;
-          if (r >= 0 && c >= 0) accumulate(sum[i][j], value[column * CHANNELS + e], weight[r][c][e]);
+          if (r < 0 || c < 0) continue;
+          accumulate(sum[i][j], value[column * CHANNELS + e], weight[r][c][e]);
         }
       }
     }

@@ -60,8 +60,30 @@ INLINE void arrive_after_words(unsigned barrier) {
 // Waits until this thread's copies of words have finished.
 INLINE void await_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-INLINE void prefetch(long long source, unsigned bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+// Ends a group of this thread's copies of words.
+INLINE void end_words() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int LAST_GROUPS>
+INLINE void await_words_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(LAST_GROUPS) : "memory");
+}
+
+// Starts a copy to global memory by the TMA unit.
+INLINE void store_bulk(long long target, unsigned source, unsigned bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+// Waits until this thread's copies by `store_bulk` are WRITTEN, or else have read their sources.
+template <bool WRITTEN>
+INLINE void await_stores() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  if (WRITTEN) {
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  } else {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  }
 }
 
 // Makes what threads have written to shared memory visible to the tensor cores and the TMA unit.
@@ -184,6 +206,12 @@ INLINE void load_fragments(unsigned (&x)[4], unsigned row) {
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
                : "r"(row)
                : "memory");
+}
+
+// Stores the lowest 2 or 4 bytes of `bits`.
+template <int BYTES>
+INLINE void store_shared(unsigned target, unsigned bits) {
+  asm volatile("st.shared.b%2 [%0], %1;" ::"r"(target), "r"(bits), "n"(8 * BYTES) : "memory");
 }
 
 // Stores four 8 x 8 fragments, as they are or transposed. Each lane names one row.
