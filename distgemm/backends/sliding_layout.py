@@ -15,6 +15,7 @@ from distgemm.core.geometry import Shape, ceil_div, layout, round_up
 SHARED_BYTES = 227 * 1024
 LINE_BYTES = 2 * CHUNK  # of a pixel in a slice, or of a filter in a chunk of the weights
 _FIXED_BYTES, _WORD_BYTES = 2048, 16
+MOST_TAPS = 64
 MOST_BLOCKS = 132  # the multiprocessors of the largest Hopper GPU
 _FEWEST_STAGES, _MOST_STAGES, _MOST_BUFFERS = 3, 16, 4
 
@@ -113,7 +114,8 @@ def divide(
 def fits(slab: Slab, block: int) -> bool:
     """Whether the kernel takes this slab in any alignment, with blocks of so many filters."""
     most_staged_bytes = 2 * block + _WORD_BYTES
-    return divide(slab, Tiling(block, 2, 1), True, most_staged_bytes, 1) is not None
+    memory = divide(slab, Tiling(block, 2, 1), True, most_staged_bytes, 1)
+    return memory is not None and math.prod(slab.taps) <= MOST_TAPS
 
 
 def gains_by_saving(channels: int, filters: int, taps: Shape) -> bool:

@@ -1,6 +1,8 @@
 """`GpuOps.slide` as a launch of sliding.cu."""
 
+import itertools
 import math
+import operator
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,11 +12,19 @@ from distgemm.backends.base import Array
 from distgemm.backends.cuda import implicit, launch, tiles
 from distgemm.backends.cuda.streams import DualStream
 from distgemm.backends.implicit_layout import CHUNK, NARROW
-from distgemm.backends.sliding_layout import SHARED_BYTES, Slab, Tiling, divide, gains_by_saving
+from distgemm.backends.sliding_layout import (
+    MOST_TAPS,
+    SHARED_BYTES,
+    Slab,
+    Tiling,
+    divide,
+    gains_by_saving,
+)
 from distgemm.core.geometry import Shape, ceil_div, layout
 
 _THREADS, _WORD_BYTES = 512, 16
 _HEAD = struct.Struct("6qi5I")
+_X = dict(PREFETCH=1, STREAM=0, ORDER=0)
 _FEWEST_WAVES = 16  # with fewer, larger tiles lose more in the last wave than they gain
 
 
@@ -52,6 +62,7 @@ def slide(
         WIDTH=tiling.across,
         RAGGED=is_ragged,
         ROUNDS=rounds,
+        **_X,
         PAIRED=starts_on_pairs * (1 if out_strides[1] % 4 else 2),
         **launch.activation_macros(activation),
     )
@@ -127,4 +138,19 @@ def _geometry(
     words += [*memory, pitch, skew, line, keeps_weights]
     pitches = layout((slab.images, *slab.lengths), 1)
     windows = implicit.packed_windows(slab.windows, slab.lengths, pitches, slab.outputs, slab.taps)
-    return tiling, count, slices * memory.buffer_bytes, launch.unsigned(words) + windows
+    return (
+        tiling,
+        count,
+        slices * memory.buffer_bytes,
+        launch.unsigned(words) + windows + _moves(slab),
+    )
+
+
+def _moves(slab: Slab) -> bytes:
+    """Pack the `Place` of each tap, counted from a window's first one."""
+    rank, pitches = max(2, len(slab.taps)), layout(slab.lengths, 1)
+    axes = zip(slab.taps, slab.windows, strict=True)
+    words = []
+    for move in itertools.product(*(range(0, n * y.dilation, y.dilation) for n, y in axes)):
+        words += [sum(map(operator.mul, move, pitches)), *(*move[::-1], 0)[:rank]]
+    return launch.unsigned(words).ljust(4 * (1 + rank) * MOST_TAPS, b"\0")

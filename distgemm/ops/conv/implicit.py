@@ -150,7 +150,9 @@ class Sliding(Implicit):
         positions = sliding_layout.MOST_BLOCKS * ROWS
         saves = self._is_ragged and gains and problem.tile[0] * self._rows >= positions
         saved = saves * positions * round_up(problem.step, CHUNK) * self.factor.itemsize
-        return replace(usual, scratch=(*usual.scratch, saved))
+        x, *others = usual.panels
+        panels = (round_up(x, WORD * self.factor.itemsize), *others)  # the kernel reads whole words
+        return replace(usual, panels=panels, scratch=(*usual.scratch, saved))
 
     def _terms(self) -> Terms:
         return super()._terms()._replace(multiple=CHUNK)

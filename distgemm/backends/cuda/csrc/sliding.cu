@@ -40,35 +40,64 @@ INLINE void load_weights(const Arguments& a, unsigned base, Ring ring) {
 // The loop of a multiplying warpgroup. It loads half of a tap's fragments while the tensor cores
 // read the half before.
 INLINE void form(const Arguments& a, unsigned base, Ring slices, Ring weights) {
-  const unsigned lane = threadIdx.x % 32;
+  const unsigned lane = threadIdx.x % 32, chunks = a.slices * a.taps;
   Sums sum = {};
-  Place place[HEIGHT];    // of this lane's first taps in the stretch
-  unsigned next[HEIGHT];  // where its pixels of the next tap start. Padding keeps its banks.
-  const auto find_tap = [&](unsigned tap) {
-    const Place move = a.windows.move_to(tap);
-#pragma unroll
-    for (int m = 0; m < HEIGHT; ++m) {
-      const unsigned word = word_of(place[m].offset + move.offset, lane / 16);
-      const unsigned pixel = a.first_buffer + slices.index * a.buffer_bytes + word;
-      next[m] = base + (a.windows.is_inside(place[m], move) ? pixel : ZEROS + word % 128);
-    }
-  };
-  const auto find_windows = [&](const Tile& tile) {
+  unsigned parity = 0;
+  for (unsigned number = a.first_tile(); a.has(number); number += a.step, parity ^= 1) {
+    const Tile tile(a, number);
+    Place place[HEIGHT];  // of this lane's first taps in the stretch
 #pragma unroll
     for (int m = 0; m < HEIGHT; ++m) {
       place[m] = tile.first_tap(a, position_of(m, lane / 8 % 2, lane % 8));
       place[m].offset -= tile.first_pixel(a);
     }
-    find_tap(0);
-  };
-  find_windows(Tile(a, a.first_tile()));
-  unsigned parity = 0;
-  for (unsigned number = a.first_tile(); a.has(number); number += a.step, parity ^= 1) {
-    unsigned used = 0;  // the barrier of the weights before
-    for (unsigned chunk = 0, tap = 0; chunk < a.slices * a.taps; ++chunk, weights.advance()) {
-      unsigned row[HEIGHT], left[2][HEIGHT][2][4];
+    unsigned row[HEIGHT];  // where its pixels of the next tap start. Padding keeps its banks.
+    const auto find_tap = [&](unsigned tap) {
+      const Place move = a.moves[tap];
 #pragma unroll
-      for (int m = 0; m < HEIGHT; ++m) row[m] = next[m];
+      for (int m = 0; m < HEIGHT; ++m) {
+        const unsigned word = word_of(place[m].offset + move.offset, lane / 16);
+        const unsigned pixel = a.first_buffer + slices.index * a.buffer_bytes + word;
+        row[m] = base + (a.windows.is_inside(place[m], move) ? pixel : ZEROS + word % 128);
+      }
+    };
+    find_tap(0);
+#if ORDER
+    slices.await_full();
+    unsigned used = 0;  // the barrier of the weights before
+    for (unsigned chunk = 0, tap = 0; chunk < chunks; ++chunk, weights.advance()) {
+      unsigned left[2][HEIGHT][2][4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int i = 0; i < 2 * HEIGHT; ++i) {
+          load_fragments(left[half][i / 2][i % 2], row[i / 2] ^ 32 * (2 * half + i % 2));
+        }
+        if (!half) weights.await_full();
+        begin_products();
+#pragma unroll
+        for (int i = 0; i < 2 * HEIGHT * WIDTH; ++i) {
+          const int k = i / (HEIGHT * WIDTH), m = i / WIDTH % HEIGHT, n = i % WIDTH;
+          const Factor<false> right(base + WEIGHTS + (weights.index * WIDTH + n) * BLOCK_BYTES);
+          const bool adds = chunk || half || k;
+          multiply<FACTOR == BF16>(sum[m][n], left[half][m][k], right, 2 * half + k, adds);
+        }
+        end_products();
+        if (half && ++tap == a.taps) {
+          if (!lane) arrive(slices.empty());
+          tap = 0, slices.advance();
+          if (chunk + 1 < chunks) slices.await_full();
+        }
+        if (half) find_tap(tap);
+        await_products<1>();
+        if (!half && used && !lane) arrive(used);
+      }
+      used = weights.empty();
+    }
+#else
+    unsigned used = 0;  // the barrier of the weights before
+    for (unsigned chunk = 0, tap = 0; chunk < chunks; ++chunk, weights.advance()) {
+      unsigned left[2][HEIGHT][2][4];
       if (!tap) slices.await_full();
       const unsigned slice = slices.empty();
 #pragma unroll
@@ -97,13 +126,13 @@ INLINE void form(const Arguments& a, unsigned base, Ring slices, Ring weights) {
       used = weights.empty();
       if (!tap && !lane) arrive(slice);
     }
-    find_windows(Tile(a, number + a.step));
+#endif
     await_products<0>();
 #pragma unroll
     for (int i = 0; i < HEIGHT * WIDTH; ++i) settle(sum[i / WIDTH][i % WIDTH]);
     if (!lane) arrive(used);
     await_phase(base + READY, parity);
-    finish(a, Tile(a, number), sum, base);
+    finish(a, tile, sum, base);
     publish();
     arrive(base + STAGED);
   }

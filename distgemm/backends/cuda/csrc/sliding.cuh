@@ -4,6 +4,8 @@
 #include "hopper.cuh"
 #include "places.cuh"
 
+constexpr int MOST_TAPS = 64;
+
 // sliding.py packs it. The pitches of the windows count pixels, and all others bytes.
 struct Arguments {
   i64 out, x, weights, bias, overflow_flag;
@@ -22,6 +24,7 @@ struct Arguments {
   unsigned line_positions;  // that are contiguous both in the staging area and in `out`
   unsigned keeps_weights;   // whether each stage has the same weights for every tile
   Windows windows;
+  Place moves[MOST_TAPS];  // to each tap. Divisions between the products would hold those up.
 
   INLINE unsigned first_tile() const { return blockIdx.x * spacing; }
   INLINE bool has(unsigned tile) const { return tile < min(count, first_tile() + span); }
