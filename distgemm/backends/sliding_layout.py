@@ -13,9 +13,9 @@ from distgemm.backends.implicit_layout import CHUNK, WIDE
 from distgemm.core.geometry import Shape, ceil_div, layout, round_up
 
 SHARED_BYTES = 227 * 1024
-LINE_BYTES = 2 * CHUNK  # of a pixel in a slice, or of a filter in a chunk of the weights
+_LINE_BYTES = 2 * CHUNK  # of a pixel in a slice, or of a filter in a chunk of the weights
 _FIXED_BYTES, _WORD_BYTES = 2048, 16
-MOST_TAPS = 64
+MOST_TAPS = 64  # as in sliding.cuh
 MOST_BLOCKS = 132  # the multiprocessors of the largest Hopper GPU
 _FEWEST_STAGES, _MOST_STAGES, _MOST_BUFFERS = 3, 16, 4
 
@@ -71,7 +71,7 @@ class Tiling(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """The rings of weights and of slices, and the offsets of all parts, in sliding.cu's order."""
+    """The rings of weights and of slices, and the offsets of all parts, in sliding.cuh's order."""
 
     stages: int
     buffers: int
@@ -93,8 +93,8 @@ def divide(
     stretch = slab.stretch(tiling.positions)
     if stretch is None:
         return None
-    pixels, stage_bytes = round_up(stretch, 8), tiling.filters * LINE_BYTES
-    buffer_bytes, ninths = pixels * LINE_BYTES, is_ragged * pixels * _WORD_BYTES
+    pixels, stage_bytes = round_up(stretch, 8), tiling.filters * _LINE_BYTES
+    buffer_bytes, ninths = pixels * _LINE_BYTES, is_ragged * pixels * _WORD_BYTES
     staging = SHARED_BYTES - tiling.positions * staged_bytes - _WORD_BYTES
     room = staging - _FIXED_BYTES
     stages = min(_MOST_STAGES, (room - 2 * buffer_bytes - ninths) // stage_bytes)

@@ -24,7 +24,6 @@ from distgemm.core.geometry import Shape, ceil_div, layout
 
 _THREADS, _WORD_BYTES = 512, 16
 _HEAD = struct.Struct("6qi5I")
-_X = dict(PREFETCH=1, STREAM=0, ORDER=0)
 _FEWEST_WAVES = 16  # with fewer, larger tiles lose more in the last wave than they gain
 
 
@@ -47,10 +46,7 @@ def slide(
     tiling, count, saved_bytes, arguments = _geometry(
         slab, groups, channels, filters, w.shape[3], x_strides, out_strides, is_ragged
     )
-    rounds, starts_on_pairs = (
-        out.dtype == x.dtype,
-        not math.gcd(launch.address(out), out_strides[0]) % 4,
-    )
+    starts_on_pairs = not math.gcd(launch.address(out), out_strides[0]) % 4
     kernel = launch.kernel(
         "sliding.cu",
         "convolve",
@@ -61,8 +57,7 @@ def slide(
         HEIGHT=tiling.down,
         WIDTH=tiling.across,
         RAGGED=is_ragged,
-        ROUNDS=rounds,
-        **_X,
+        ROUNDS=out.dtype == x.dtype,
         PAIRED=starts_on_pairs * (1 if out_strides[1] % 4 else 2),
         **launch.activation_macros(activation),
     )
@@ -102,7 +97,7 @@ def _staging(filters: int, tile_filters: int, pitch: int) -> tuple[int, int, int
     """Return the staging area's pitch, its skew after every 8 positions, and those in a line.
 
     The pitch agrees with that of the result modulo 16 bytes. Positions that are 8 apart then lie an
-    odd number of words apart, and so in different banks.
+    odd number of 16-byte words apart, and so in different banks.
     """
     is_contiguous = filters <= tile_filters and pitch == 2 * filters
     own = pitch if is_contiguous else 2 * tile_filters + pitch % _WORD_BYTES
@@ -138,12 +133,8 @@ def _geometry(
     words += [*memory, pitch, skew, line, keeps_weights]
     pitches = layout((slab.images, *slab.lengths), 1)
     windows = implicit.packed_windows(slab.windows, slab.lengths, pitches, slab.outputs, slab.taps)
-    return (
-        tiling,
-        count,
-        slices * memory.buffer_bytes,
-        launch.unsigned(words) + windows + _moves(slab),
-    )
+    arguments = launch.unsigned(words) + windows + _moves(slab)
+    return tiling, count, slices * memory.buffer_bytes, arguments
 
 
 def _moves(slab: Slab) -> bytes:

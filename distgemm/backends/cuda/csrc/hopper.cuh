@@ -68,20 +68,6 @@ INLINE void await_words_but() {
   asm volatile("cp.async.wait_group %0;" ::"n"(LAST_GROUPS) : "memory");
 }
 
-// Asks for whole words in the L2 cache.
-INLINE void prefetch(long long source, unsigned bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
-}
-
-// The same as `store_bulk`, for data that the L2 cache should evict first.
-INLINE void store_streaming(long long target, unsigned source, unsigned bytes) {
-  asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, policy;}"
-      ::"l"(target), "r"(source), "r"(bytes)
-      : "memory");
-}
-
 // Starts a copy to global memory by the TMA unit.
 INLINE void store_bulk(long long target, unsigned source, unsigned bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),

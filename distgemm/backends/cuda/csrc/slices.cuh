@@ -97,17 +97,6 @@ struct Slices {
     }
   }
 
-  // Asks for the pixels of the next tile in the L2 cache, if this is the last one with its own.
-  INLINE void prefetch_next() const {
-    const Tile next(a, number + a.step);
-    if (next.filter || !a.has(number + a.step)) return;
-    const int first = next.first_pixel(a), count = next.end_pixel(a) - first;
-    const i64 x = a.x + (next.group * a.x_group + first * a.x_pixel);
-    for (int n = threadIdx.x % 128; n < count; n += 128) {
-      prefetch((x + n * a.x_pixel) & ~15, a.pixel_bytes & ~15);
-    }
-  }
-
   // Aligns the pixels that this warp has loaded, and hands the slice to the multiplying warps.
   INLINE void align(unsigned base) const {
     const unsigned thread = threadIdx.x % 128;
@@ -139,7 +128,6 @@ INLINE void load_slices(const Arguments& a, unsigned base, Ring ring) {
   }
   const bool overlaps = a.buffers > 2;
   for (int step = -overlaps; aligning.remain(); ++step) {
-    if (PREFETCH && a.saved && !loading.slice) loading.prefetch_next();
     if (loading.remain()) loading.load(base), loading.advance();
     end_words();
     if (step < 0) continue;

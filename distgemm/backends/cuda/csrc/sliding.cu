@@ -62,39 +62,6 @@ INLINE void form(const Arguments& a, unsigned base, Ring slices, Ring weights) {
       }
     };
     find_tap(0);
-#if ORDER
-    slices.await_full();
-    unsigned used = 0;  // the barrier of the weights before
-    for (unsigned chunk = 0, tap = 0; chunk < chunks; ++chunk, weights.advance()) {
-      unsigned left[2][HEIGHT][2][4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-#pragma unroll
-        for (int i = 0; i < 2 * HEIGHT; ++i) {
-          load_fragments(left[half][i / 2][i % 2], row[i / 2] ^ 32 * (2 * half + i % 2));
-        }
-        if (!half) weights.await_full();
-        begin_products();
-#pragma unroll
-        for (int i = 0; i < 2 * HEIGHT * WIDTH; ++i) {
-          const int k = i / (HEIGHT * WIDTH), m = i / WIDTH % HEIGHT, n = i % WIDTH;
-          const Factor<false> right(base + WEIGHTS + (weights.index * WIDTH + n) * BLOCK_BYTES);
-          const bool adds = chunk || half || k;
-          multiply<FACTOR == BF16>(sum[m][n], left[half][m][k], right, 2 * half + k, adds);
-        }
-        end_products();
-        if (half && ++tap == a.taps) {
-          if (!lane) arrive(slices.empty());
-          tap = 0, slices.advance();
-          if (chunk + 1 < chunks) slices.await_full();
-        }
-        if (half) find_tap(tap);
-        await_products<1>();
-        if (!half && used && !lane) arrive(used);
-      }
-      used = weights.empty();
-    }
-#else
     unsigned used = 0;  // the barrier of the weights before
     for (unsigned chunk = 0, tap = 0; chunk < chunks; ++chunk, weights.advance()) {
       unsigned left[2][HEIGHT][2][4];
@@ -126,7 +93,6 @@ INLINE void form(const Arguments& a, unsigned base, Ring slices, Ring weights) {
       used = weights.empty();
       if (!tap && !lane) arrive(slice);
     }
-#endif
     await_products<0>();
 #pragma unroll
     for (int i = 0; i < HEIGHT * WIDTH; ++i) settle(sum[i / WIDTH][i % WIDTH]);

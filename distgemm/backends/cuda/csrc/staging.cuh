@@ -118,7 +118,7 @@ INLINE void write_line(i64 out, unsigned base, unsigned staged, unsigned bytes) 
     return;
   }
   const unsigned words = (bytes - head) / 16 * 16, tail = head + words;
-  if (words) (STREAM ? store_streaming : store_bulk)(out + head, base + staged + head, words);
+  if (words) store_bulk(out + head, base + staged + head, words);
   write_end(out + head, staged + head, head, true);
   write_end(out + tail, staged + tail, bytes - tail, false);
 }
