@@ -327,8 +327,14 @@ class GpuOps(DeviceOps, Protocol):
         """Compute a convolution, or a transposed one, directly: without a matrix product.
 
         `out[g, n, m]` is `plus` and the sum over `c` of `x[g, n, c] - zero_point` convolved with
-        `w[g, m, c]`. The sums have the type of `w`. An `activation` applies before they are
-        rounded, and needs float32 sums and a 16-bit `out`.
+        `w[g, m, c]`. The sums have the type of `w`, or float32 if that has 16 bits. An `activation`
+        applies before they are rounded, and needs float32 sums and a 16-bit `out`.
+        """
+
+    def begin_is_finite(self, x: Array) -> Callable[[], bool]:
+        """Queue `is_finite`, and return the function that waits for its answer.
+
+        More work may be queued before that is called, but no other such question.
         """
 
     def multiply_scaled(

@@ -84,6 +84,9 @@ class NumpyGpuOps(CpuOps):
         powers = ((left + right) & 511).astype(int) - 2 * 141
         out[...] = np.ldexp(wide(product), powers) + (out if add else 0)
 
+    def begin_is_finite(self, x):
+        return lambda: self.is_finite(x)
+
     def pack_slab(self, out, x):
         out[:, :, : x.shape[2]], out[:, :, x.shape[2] :] = x, 0
 

@@ -61,6 +61,21 @@ def test_transposed(engine, rng, last, taps, filters):
     assert_exact(engine, rng, "conv_transpose", 150, *shapes, "f2", last, strides=2, pads=1)
 
 
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize("step", [16, 1 << 20])
+def test_an_infinite_weight_reaches_only_the_outputs_of_its_transposed_tap(
+    engine, rng, step, activation
+):
+    x, w = rng.integers(1, 3, (6, 30, 7, 6)).astype("f4"), rng.choice([-1.0, 1.0], (30, 40, 4, 4))
+    w[-1, 5, 0, 3] = np.inf
+    sums = loops(x, w.astype("f4"), transposed=True, strides=2, pads=1)
+    assert np.isinf(sums).any() and not np.isnan(sums).any()
+    operands, options = [x.astype("f2"), w.astype("f2")], {"strides": 2, "pads": 1}
+    options["activation"] = activation
+    got = run_with_schedule(engine, "conv_transpose", operands, options, sum_cut_every(step))
+    np.testing.assert_array_equal(got, np.maximum(sums, 0) if activation else sums)
+
+
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
     ("op", "channels", "edge", "taps", "dtype", "options"),

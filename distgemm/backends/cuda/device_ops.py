@@ -1,7 +1,7 @@
 """Arithmetic on one stream: products by cuBLAS, everything else by the kernels of this folder."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distgemm.backends.arguments import Activation, Limb, Window
@@ -148,10 +148,18 @@ class CudaOps:
         grouped.multiply_groups(self.stream, self.multiply, self._hopper, *arguments)
 
     def is_finite(self, x: Array) -> bool:
+        return self.begin_is_finite(x)()
+
+    def begin_is_finite(self, x: Array) -> Callable[[], bool]:
         self._answer.clear()
         finite.find_nonfinite(self.stream, self._answer.address, x)
-        self.stream.record_event().wait()
-        return not self._answer.is_set()
+        searched = self.stream.record_event()
+
+        def answer() -> bool:
+            searched.wait()
+            return not self._answer.is_set()
+
+        return answer
 
     def combine(
         self,

@@ -111,7 +111,8 @@ def correlate(
         transposed=transposed,
         channels=(x.shape[2], x.strides[2], w.strides[2]),
     )
-    _gather(stream, geometry, w.dtype, out, x, w, plus, zero_point, activation)
+    sum_type = dtypes.FLOAT32 if w.dtype in dtypes.HALVES else w.dtype
+    _gather(stream, geometry, sum_type, out, x, w, plus, zero_point, activation)
 
 
 def _gather(
@@ -135,6 +136,7 @@ def _gather(
         TRANSPOSED=geometry.transposed,
         WEIGHTS=0 if w is None else 1 if same_weights else 2,
         RUN=run,
+        **({} if w is None or w.dtype == sum_type else {"W_TYPE": launch.type_of(w)}),
         **launch.activation_macros(activation),
     )
     _launch(stream, kernel, walk, out, x, w, plus, zero_point)

@@ -7,7 +7,7 @@ from distgemm.backends.base import Array
 from distgemm.ops.common.checker import Checker
 from distgemm.ops.common.kernel import KernelContext, Step
 from distgemm.ops.conv.axis import ConvAxis
-from distgemm.ops.conv.kernel import ConvViews, moved_last
+from distgemm.ops.conv.kernel_base import ConvViews, moved_last
 from distgemm.ops.conv.op import Conv
 
 

@@ -1,31 +1,23 @@
 """One step of a convolution, by the scheme that its operation chose.
 
-Slabs and tiles are seen as (group, image, channel or filter, *position), whatever their layout, and
-weights as (group, filter, channel, *tap).
+Arrays have the axes that kernel_base.py names.
 """
 
 import itertools
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator
 
-from distgemm.backends import implicit_layout
 from distgemm.backends.arguments import Activation, Window, clipped
-from distgemm.backends.base import Array, Backend
-from distgemm.backends.epilogue import store_nonzero
+from distgemm.backends.base import Array
 from distgemm.core import dtypes
-from distgemm.core.dtypes import DType
-from distgemm.core.geometry import Box, Shape, ceil_div, layout, ordered_layout, round_up, shape_of
-from distgemm.ops.common.kernel import EvenSteps, Kernel, KernelContext, Step
+from distgemm.core.geometry import Box, Shape, layout, ordered_layout, round_up, shape_of
+from distgemm.ops.common.kernel import Kernel, KernelContext
 from distgemm.ops.common.multiplier import Multiplier
-from distgemm.ops.conv.axis import ConvAxis
 from distgemm.ops.conv.implicit import Implicit, Sliding
+from distgemm.ops.conv.implicit_kernels import ImplicitKernel, PhasedKernel, SlidingKernel
+from distgemm.ops.conv.kernel_base import ConvKernel, Panels, Windows
 from distgemm.ops.conv.lowering import Direct, Lowering
 from distgemm.ops.conv.op import Conv
-
-Windows: TypeAlias = tuple[Window, ...]
-Panels: TypeAlias = Mapping[str, Array]  # by the name of the input
 
 
 def conv_kernel(op: Conv, context: KernelContext) -> Kernel:
@@ -33,122 +25,14 @@ def conv_kernel(op: Conv, context: KernelContext) -> Kernel:
     scheme = op.scheme(context.capabilities, context.tile, context.step)
     if isinstance(scheme, Direct):
         return _DirectKernel(op, context, scheme)
+    if isinstance(scheme, Sliding):
+        return SlidingKernel(op, context, scheme)
     if isinstance(scheme, Implicit):
-        kind = _SlidingKernel if isinstance(scheme, Sliding) else _ImplicitKernel
-        return kind(op, context, scheme)
+        return (PhasedKernel if op.transposed else ImplicitKernel)(op, context, scheme)
     return (_FoldingKernel if op.transposed else _ExpandingKernel)(op, context, scheme)
 
 
-class ConvViews:
-    """Gives panels and tiles the axes that this module's docstring names."""
-
-    def __init__(self, op: Conv, backend: Backend) -> None:
-        self._op, self._backend = op, backend
-
-    def panel(self, port: int, panel: Array) -> Array:
-        op = self._op
-        if port == 0:
-            return self.image(panel, op.depth)
-        if port == 1 and op.transposed:
-            return self._grouped(panel, op.depth).swapaxes(1, 2)
-        if port == 1:
-            return self._grouped(panel, op.space[-1])
-        values = self._grouped(panel if panel.ndim else panel[None], op.space[-1])
-        return values[(slice(None), None, slice(None), *(None for _ in op.conv_axes))]
-
-    def _grouped(self, array: Array, group_size: int) -> Array:
-        """Split the first axis into (group, member). It holds whole groups, or part of one."""
-        groups = ceil_div(array.shape[0], group_size)
-        members = array.shape[0] // groups
-        shape, strides = (groups, members, *array.shape[1:]), array.strides
-        return self._backend.restride(array, shape, (members * strides[0], *strides))
-
-    def image(self, array: Array, group_size: int) -> Array:
-        spatial = range(1, array.ndim - 1) if self._op.channels_last else range(2, array.ndim)
-        channel = array.ndim - 1 if self._op.channels_last else 1
-        return self._grouped(array.transpose(channel, 0, *spatial), group_size).swapaxes(1, 2)
-
-
-class _ConvKernel(EvenSteps, ABC):
-    """What all schemes share.
-
-    The bias starts the total, so that no pass is spent on it, unless an activation makes a pass.
-    """
-
-    def __init__(
-        self, op: Conv, context: KernelContext, scheme: Direct | Implicit | Lowering
-    ) -> None:
-        super().__init__(op, context)
-        self._op, self._backend, self._device_ops = op, context.backend, context.device_ops
-        self._context, self._views = context, ConvViews(op, context.backend)
-        self._total_dtype = None if scheme.sums_in_output else scheme.total
-        self._total_buffer, *self._scratch = context.scratch
-        self._taps = tuple(conv_axis.taps for conv_axis in op.conv_axes)
-
-    def prepare(self, port: int, panel: Array, spare: Array) -> Array:
-        return self._views.panel(port, panel)
-
-    def step(self, step: Step, out: Array, panels: Sequence[Array]) -> None:
-        op = self._op
-        total = out = self._views.image(out, op.space[-1])
-        named = {port.name: panel for port, panel in zip(op.inputs, panels, strict=True)}
-        activates = op.epilogue.activation is not None
-        if named["x"] is None and not activates:
-            self._start(out, named.get("bias"))
-            return
-        if self._total_dtype is not None:
-            total = self._packed(self._total_buffer, out.shape, self._total_dtype, op.channels_last)
-        windows = tuple(map(ConvAxis.placed, op.conv_axes, step.tile[2:-1]))
-        if activates:
-            self._activating_step(step, out, total, named, windows)
-            return
-        plus = named.get("bias") if step.first else total
-        compares = step.last and out.dtype == dtypes.BOOL
-        self._add(out if step.last and not compares else total, total, plus, named, windows)
-        if compares:
-            store_nonzero(self._device_ops, out, total)
-
-    def _activating_step(
-        self, step: Step, out: Array, total: Array, panels: Panels, windows: Windows
-    ) -> None:
-        """Add a step to the total, and after the last one add the bias and activate."""
-        is_whole = step.first and step.last and self._context.record is None
-        if panels["x"] is None:
-            self._start(total, None)
-        elif is_whole and self._fused(out, panels, windows):
-            return
-        else:
-            self._add(total, total, None if step.first else total, panels, windows)
-        if step.last:
-            bias = moved_last(panels["bias"], 2) if "bias" in panels else None
-            self._context.finish(
-                self._op.epilogue, moved_last(out, 2), moved_last(total, 2), bias=bias
-            )
-
-    def _fused(self, out: Array, panels: Panels, windows: Windows) -> bool:
-        """Compute a tile with its bias and activation in one kernel, if the scheme has one."""
-        return False
-
-    @abstractmethod
-    def _add(self, out: Array, total: Array, plus: Array, panels: Panels, windows: Windows) -> None:
-        """Do `out = plus + this step's sum`, with `total` as scratch in the wide type."""
-
-    def _start(self, total: Array, bias: Array) -> None:
-        if bias is None:
-            self._device_ops.fill(total, 0)
-        else:
-            self._device_ops.combine(total, bias)
-
-    def _packed(self, buffer: Array, shape: Shape, dtype: DType, channels_last: bool) -> Array:
-        """Return `buffer` as a contiguous slab or tile, after any leading axes."""
-        group = len(shape) - len(self._taps) - 3
-        channels, positions = (group, group + 2), tuple(range(group + 3, len(shape)))
-        inner = positions + channels if channels_last else channels + positions
-        strides = ordered_layout(shape, dtype.itemsize, (*range(group), group + 1, *inner))
-        return self._backend.view(buffer, shape, dtype, strides)
-
-
-class _DirectKernel(_ConvKernel):
+class _DirectKernel(ConvKernel):
     """The kernel of the `Direct` scheme."""
 
     def __init__(self, op: Conv, context: KernelContext, scheme: Direct) -> None:
@@ -193,59 +77,7 @@ class _DirectKernel(_ConvKernel):
         )
 
 
-class _ImplicitKernel(_ConvKernel):
-    """The kernel of the `Implicit` scheme."""
-
-    def __init__(self, op: Conv, context: KernelContext, scheme: Implicit) -> None:
-        super().__init__(op, context, scheme)
-        self._scheme, self._gpu = scheme, context.gpu
-
-    def prepare(self, port: int, panel: Array, spare: Array) -> Array:
-        panel = packed = super().prepare(port, panel, spare)
-        if port == 0 and self._scheme.packs:
-            groups, images, channels, *lengths = panel.shape
-            shape = (groups, images, round_up(channels, implicit_layout.WORD), *lengths)
-            packed = self._packed(spare, shape, panel.dtype, channels_last=True)
-            self._gpu.pack_slab(packed, panel)
-        elif port == 1:
-            shape = self._scheme.terms.packed_shape(*panel.shape[:3])
-            packed = self._backend.view(spare, shape, panel.dtype, layout(shape, panel.itemsize))
-            self._gpu.pack_weights(packed, panel, self._scheme.terms)
-        return packed
-
-    def _add(self, out: Array, total: Array, plus: Array, panels: Panels, windows: Windows) -> None:
-        x, w, most = panels["x"], panels["w"], self._scheme.call_chunks
-        chunks, add = range(w.shape[2]), plus is total
-        for start in chunks[::most]:
-            chosen, bias = chunks[start : start + most], None if add else plus
-            self._convolve(total, x, w, windows, chosen, bias, add, None)
-            add = True
-        if out is not total:
-            self._device_ops.combine(out, total)
-
-    def _fused(self, out: Array, panels: Panels, windows: Windows) -> bool:
-        if self._scheme.can_round:
-            x, w, activation = panels["x"], panels["w"], self._op.epilogue.activation
-            chunks, bias = range(w.shape[2]), panels.get("bias")
-            self._convolve(out, x, w, windows, chunks, bias, False, activation)
-        return self._scheme.can_round
-
-    def _convolve(
-        self, out: Array, x: Array, w: Array, windows: Windows, chunks: range, *ending: Any
-    ) -> None:
-        self._gpu.convolve(out, x, w, self._scheme.terms, windows, chunks, *ending)
-
-
-class _SlidingKernel(_ImplicitKernel):
-    """The kernel of the `Sliding` scheme, which takes all chunks of a step in one call."""
-
-    def _convolve(
-        self, out: Array, x: Array, w: Array, windows: Windows, chunks: range, *ending: Any
-    ) -> None:
-        self._gpu.slide(out, x, w, self._scratch[0], self._taps, windows, *ending)
-
-
-class _LoweredKernel(_ConvKernel):
+class _LoweredKernel(ConvKernel):
     """The kernels of `Lowering`, which multiply patches as the rows of matrices."""
 
     def __init__(self, op: Conv, context: KernelContext, scheme: Lowering) -> None:
@@ -436,11 +268,6 @@ class _FoldingKernel(_LoweredKernel):
         tap_columns = filters * math.prod(self._taps[1:])
         count = round_up(len(taps) * tap_columns, self._scheme.column_multiple)
         return right[..., taps.start * tap_columns : taps.start * tap_columns + count, :]
-
-
-def moved_last(array: Array, axis: int) -> Array:
-    """Return a view with `axis` moved to the end."""
-    return array.transpose(*(i for i in range(array.ndim) if i != axis), axis)
 
 
 def _part(array: Array, patch: Box) -> Array:

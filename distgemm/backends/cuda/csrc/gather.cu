@@ -1,6 +1,7 @@
 // A direct convolution, without a matrix product, or the fold (col2im) of a transposed one. Each
 // thread sums all terms of its own outputs, without atomics, so the sums repeat bit for bit.
-//   X_TYPE, SUM_TYPE  of x, and of the sums and weights
+//   X_TYPE, SUM_TYPE  of x, and of the sums
+//   W_TYPE            of the weights, if it is not that of the sums
 //   TRANSPOSED        whether the positions of the windows are x's rather than out's
 //   WEIGHTS           0: none, and x has the taps; 1: the same along a run; 2: any
 //   RUN               groups, images or filters that share a thread's geometry
@@ -9,6 +10,10 @@
 #include "windows.cuh"
 #ifdef ACTIVATION
 #include "activations.cuh"
+#endif
+
+#ifndef W_TYPE
+#define W_TYPE SUM_TYPE
 #endif
 
 template <int TYPE> struct Wide { typedef u64 Type; };
@@ -106,7 +111,7 @@ extern "C" __global__ void gather(const __grid_constant__ Arguments a) {
           for (int u = 0; u < RUN; ++u) {
             value[u] = zero_point;
             if (inside) load(value[u], from[u] + place, X_TYPE);
-            if (WEIGHTS) load(weight[u], weights[u] + tap, SUM_TYPE);
+            if (WEIGHTS) load(weight[u], weights[u] + tap, W_TYPE);
           }
 #pragma unroll
           for (int u = 0; u < RUN; ++u) {
