@@ -144,6 +144,7 @@ def test_matlabs_shapes_and_classes(engine, tmp_path, rng):
 
 
 def test_xarrays_bools(tmp_path):
+    pytest.importorskip("h5netcdf")
     xarray.Dataset({"m": ("x", np.ones(512, bool))}).to_netcdf(path := tmp_path / "a.nc")
     assert dg.matmul(f"{path}:m", f"{path}:m") is np.True_
 

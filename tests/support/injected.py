@@ -126,11 +126,19 @@ def run_short_then_hang(tile, flag):
         time.sleep(0.05)
 
 
-def trap(tile):
-    """Break the CUDA context, so that every later CUDA call of the process fails."""
+def compile_trap():
+    """Have `trap` ready beforehand, since compiling it within a task can make that overdue."""
     import cupy
 
-    cupy.RawKernel('extern "C" __global__ void fail() { __trap(); }', "fail")((1,), (1,), ())
+    if "trap" not in _state:
+        _state["trap"] = cupy.RawKernel('extern "C" __global__ void fail() { __trap(); }', "fail")
+        _state["trap"].compile()
+
+
+def trap(tile):
+    """Break the CUDA context, so that every later CUDA call of the process fails."""
+    compile_trap()
+    _state["trap"]((1,), (1,), ())
 
 
 def hoard_gpu(spare_bytes):

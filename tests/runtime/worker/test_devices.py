@@ -89,6 +89,7 @@ def test_a_worker_whose_context_is_broken_is_replaced(mortal):
     original = workload("gemm")
     work, (victim, pid) = original.resident(mortal), next(iter(staffed(mortal).items()))
     expected, process = work.bits(mortal), psutil.Process(pid)
+    mortal.client.run(injected.compile_trap, workers=[victim])
     mortal.client.run(injected.after_last_steps, injected.trap, 1, workers=[victim])
     assert work.run(mortal).tobytes() == expected
     assert mortal.last_report.retries and mortal.last_report.pieces_rebuilt
