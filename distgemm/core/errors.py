@@ -111,6 +111,9 @@ class InputChanged(JobFailed):
 class ChunksLost(JobFailed):
     """Chunks that the job needs were on a worker that has left."""
 
+    # Holders that are still there but whose GPU has failed, each with what it said of that.
+    broken_holders: tuple[tuple[str, str], ...] = ()
+
 
 class ClusterLost(JobFailed):
     """The scheduler, or every worker, has gone."""

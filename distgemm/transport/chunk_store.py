@@ -187,7 +187,7 @@ class ChunkStore:
         self, key: Key, holder: str, region: Region, on_device: bool
     ) -> tuple[str, dict[str, Any]]:
         """Ask `holder`, and then any other worker that the scheduler names for the chunk."""
-        packed, silences = wire.pack_region(region), Counter[str]()
+        packed, silences, faults = wire.pack_region(region), Counter[str](), dict[str, str]()
         for _ in range(_MOST_TRIES):
             request = asyncio.ensure_future(
                 dask_internals.call_worker(
@@ -203,17 +203,20 @@ class ChunkStore:
                     ):
                         break
                 else:
-                    if reply := request.result():
+                    if "fault" in (reply := request.result()):
+                        faults[holder] = reply["fault"]
+                    elif reply:
                         return holder, reply
             except OSError:
                 await asyncio.sleep(_STOP_SECONDS)
             finally:
                 request.cancel()
-            holders = [w for w in await self._holders(key) if silences[w] <= self._most_polls]
+            listed = (w for w in await self._holders(key) if w not in faults)
+            holders = [w for w in listed if silences[w] <= self._most_polls]
             if not holders:
                 break
             holder = holder if holder in holders else holders[0]
-        raise ChunksLost(f"a chunk of {key[0]} was lost with the worker {holder}")
+        raise _lost(key, holder, faults)
 
     async def _holders(self, key: Key) -> list[str]:
         return list((await dask_internals.who_has(self._worker, [key]))[key])
@@ -231,6 +234,12 @@ class ChunkStore:
             if stop.is_set() or not self._loop.is_running():
                 raise JobCancelled("the job has stopped")
         return future.result()
+
+
+def _lost(key: Key, holder: str, faults: dict[str, str]) -> ChunksLost:
+    error = ChunksLost(f"a chunk of {key[0]} was lost with the worker {holder}")
+    error.broken_holders = tuple(faults.items())
+    return error
 
 
 def chunk_name(kind: str, owner: str) -> str:

@@ -387,6 +387,14 @@ class Driver:
         self._remove_worker(worker, cause)
         self._sync_workers(self._pool.poll())
 
+    def _dismiss_holders(self, faults: Sequence[tuple[str, str]]) -> None:
+        """Drop workers that have told a reader of their failed GPU. They may never tell us."""
+        for holder, fault in faults:
+            if profile := self._members.get(holder):
+                self._pool.membership.dismiss(holder, WorkerBroken(fault), profile.token)
+        if faults:
+            self._sync_workers(self._pool.poll())
+
     def _on_task_error(self, task: int, worker: str, error: BaseException) -> None:
         """Retry a failed task or fail the job, and exclude the worker if that is to blame."""
         state, is_diagnosed = self._workers[worker], isinstance(error, JobFailed)
@@ -403,6 +411,7 @@ class Driver:
         event = TaskLost(self._job, task, worker, cause, isinstance(error, WrongResult))
         if isinstance(error, ChunksLost):
             self._retry(event, Failure.CHUNKS_LOST, error)
+            self._dismiss_holders(error.broken_holders)
             self._recompute_inputs()
             return
         self._retry(event, Failure.ERROR, error)

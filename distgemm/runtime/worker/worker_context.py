@@ -265,8 +265,10 @@ class WorkerContexts(dict[str, WorkerContext]):
         return (*context.lease.renew(stamp), context.pipeline.activity())
 
     async def _serve_chunk(self, key: Key, region: list[Any], on_gpu: bool) -> dict[str, Any]:
-        """Answer another worker's request for a region of a chunk."""
-        return {} if self.gpu_fault else await serve_chunk(self.worker, key, region, on_gpu)
+        """Answer another worker's request for a region of a chunk, or say why none is served."""
+        if self.gpu_fault:
+            return {"fault": self.gpu_fault}
+        return await serve_chunk(self.worker, key, region, on_gpu)
 
     def _drop_replicas(self, engine: str, array: str) -> None:
         """Take the client's word that a Resident has been freed."""

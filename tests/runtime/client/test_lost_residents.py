@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import distgemm as dg
+from distgemm.api.engine import session_of
 from tests.support import held, random, saved, wait_until
 from tests.support.workloads import staffed, workload
 
@@ -57,3 +58,21 @@ def test_what_has_none_is_reported_and_never_replaced_by_other_values(mortal, rn
             with pytest.raises(dg.JobFailed, match=f"^b .*{message}"):
                 mortal.matmul(changed, resident)
     assert np.array_equal(mortal.put(changed).get(), changed)
+
+
+def test_a_holder_whose_gpu_has_failed_is_dropped_though_none_of_its_tasks_says_so(mortal):
+    def fail(engine, dask_worker):
+        contexts = dask_worker.extensions["distgemm"]
+        contexts.gpu_fault = "its GPU has failed (a test)"
+        contexts[engine].neighbours.close()
+
+    original = workload("gemm")
+    work, (victim, pid) = original.resident(mortal), next(iter(staffed(mortal).items()))
+    expected = original.resident(mortal).bits(mortal)
+    mortal.client.run(fail, session_of(mortal).id, workers=[victim])
+    try:
+        assert work.run(mortal).tobytes() == expected
+        assert mortal.last_report.pieces_rebuilt
+        assert victim not in session_of(mortal).pool.members()
+    finally:
+        os.kill(pid, signal.SIGKILL)
