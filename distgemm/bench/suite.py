@@ -41,9 +41,9 @@ class Settings:
     cases: tuple[Case, ...] = ()  # from --shapes; they replace `works`
 
 
-def run(settings: Settings, announce: Callable[[str], None]) -> Results:
-    """Measure what `settings` asks for. `announce` gets lines of progress."""
-    bench = Bench(Results(), settings.repeats, settings.quick, announce)
+def run(settings: Settings, results: Results, announce: Callable[[str], None]) -> None:
+    """Measure what `settings` asks for, into `results`. `announce` gets lines of progress."""
+    bench = Bench(results, settings.repeats, settings.quick, announce)
     bench.results.machine = {
         "software": f"distgemm {VERSION}, Python {platform.python_version()}, "
         f"NumPy {np.__version__}, Dask {version('distributed')}",
@@ -55,7 +55,7 @@ def run(settings: Settings, announce: Callable[[str], None]) -> Results:
             devices = ", ".join(dict.fromkeys(profile.device.name for profile in members))
             bench.results.machine |= {f"{engine.backend}_workers": len(members), "device": devices}
             listed.run(engine, bench, settings.cases)
-            return bench.results
+            return
         if "jobs" in settings.works:
             startup.run(engine, bench, settings.directory)
         if "gemm" in settings.works:
@@ -77,7 +77,6 @@ def run(settings: Settings, announce: Callable[[str], None]) -> Results:
     if settings.backend == "auto" and engine.backend != "cpu" and on_both:
         with Engine(backend="cpu") as engine:
             _measure_backend(engine, bench, settings)
-    return bench.results
 
 
 def _measure_backend(engine: Engine, bench: Bench, settings: Settings) -> None:

@@ -1,6 +1,7 @@
 """`distgemm bench`: this machine's figures beside its limits and its peers."""
 
 import json
+import sys
 
 import click
 
@@ -85,13 +86,21 @@ def bench(
     if shapes is None and options.given({"dtype": dtype}):
         raise click.UsageError("--dtype applies only to --shapes.")
     from distgemm.bench import shape_lists, suite, table
+    from distgemm.bench.results import Results
 
     check_report_path(report, [shapes])
     cases = () if shapes is None else tuple(shape_lists.read(shapes, dtype))
     settings = suite.Settings(backend, workers, repeats, only or WORKS, quick, directory, cases)
-    results = suite.run(settings, tell)
-    click.echo(table.render(results))
-    write_report(report, json.dumps(results.to_dict(), indent=2))
+    results = Results()
+    try:
+        suite.run(settings, results, tell)
+    except BaseException:
+        results.skipped.append("all that would have followed (the benchmark ended early)")
+        raise
+    finally:
+        if results.timings or not sys.exception():
+            click.echo(table.render(results))
+            write_report(report, json.dumps(results.to_dict(), indent=2))
     if wrong := [f"{t.contender} on {t.work}" for t in results.timings if not t.correct]:
         raise JobFailed(f"wrong results from {'; '.join(wrong)}")
 

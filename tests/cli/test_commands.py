@@ -290,3 +290,17 @@ def test_bench():
     assert any("simulated workers" in row["contender"] for row in results["comparisons"])
     for comparison in results["comparisons"]:
         assert f"{comparison['speedup']:.2f}x" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_benchmark_that_is_stopped_keeps_what_it_has_measured():
+    line = command(f"bench --quick --repeats 1 --backend {BACKEND} -o bench.json")
+    process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    announced = (line for line in process.stderr if line.startswith("measuring"))
+    next(announced), next(announced), next(announced)
+    process.terminate()
+    out, _ = process.communicate(timeout=60)
+    with open("bench.json") as file:
+        results = json.load(file)
+    assert process.returncode == 75 and "ended early" in out
+    assert results["timings"] and results["timings"][0]["work"] in out
