@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,14 +47,13 @@ PROGRAM = """
 
 def run_and_check_nothing_is_left(tmp_path, code, method):
     """Run a program that prints the processes of its clusters."""
-    (temporary := tmp_path / "tmp").mkdir()
-    process = python(PROGRAM + code, tmp_path, method, env={"TMPDIR": str(temporary)})
-    out, err = output_of(process)
-    assert err == ""
-    for pid in json.loads(out):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            wait_until(lambda pid=pid: not alive([psutil.Process(pid)]))
-    assert not list(temporary.glob("distgemm*"))
+    with tempfile.TemporaryDirectory() as temporary:  # tmp_path can be too long for a socket
+        out, err = output_of(python(PROGRAM + code, tmp_path, method, env={"TMPDIR": temporary}))
+        assert err == ""
+        for pid in json.loads(out):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                wait_until(lambda pid=pid: not alive([psutil.Process(pid)]))
+        assert not [name for name in os.listdir(temporary) if name.startswith("distgemm")]
 
 
 THOROUGH = [pytest.param(x, marks=pytest.mark.thorough) for x in ("spawn", "forkserver")]
