@@ -228,14 +228,14 @@ class Session:
         """Return the memory that Residents leave free on each worker."""
         return self.pool.budget.free_bytes(self.pool.members()).values()
 
-    def _set_last_report(self, tally: ReportBuilder) -> None:
+    def _set_last_tally(self, tally: ReportBuilder) -> None:
         self.last_tally = tally
 
     def run_to_end(self, job: JobRun, reported: bool = True) -> None:
         """Run a job on this thread. It keeps its outcome, and if `reported` sets `last_report`."""
         with signals.exiting_on(signals.STOPPING if job.has_drafts else ()):
             job.run(
-                self.lifetime.covering(job), self._set_last_report if reported else lambda _: None
+                self.lifetime.covering(job), self._set_last_tally if reported else lambda _: None
             )
 
     def run(self, request: Request, plan: planning.Plan | None = None) -> Any:

@@ -191,7 +191,7 @@ class ReportBuilder:
         self._name_of = name_of
         self._seconds: float | None = None  # once the job is done
         self._workers: set[str] = set()
-        self._total, self._stages = _NO_USAGE, dict[str, float]()
+        self._total, self._stages = _NO_USAGE, Counter[str]()
         self._mismatches: Counter[str] = Counter()
         self._retries = self._rebuilt = self._shrunk = self._repeated = 0
 
@@ -207,8 +207,7 @@ class ReportBuilder:
                 self._mismatches[event.worker] += event.usage.mismatches
                 self._total = event.usage if self._total is _NO_USAGE else self._total + event.usage
                 if trace := event.usage.trace:
-                    for stage, seconds in zip(STAGES, trace["busy_seconds"], strict=True):
-                        self._stages[stage] = self._stages.get(stage, 0.0) + seconds
+                    self._stages.update(dict(zip(STAGES, trace["busy_seconds"], strict=True)))
             case TaskLost():
                 self._retries += 1
                 self._mismatches[event.worker] += event.mismatch

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, wraps
 from typing import Any, Self, TypeVar
@@ -254,15 +254,16 @@ class Plan:
         }
 
 
-def once_per_plan(derive: Callable[[Plan], T]) -> Callable[[Plan], T]:
-    """Have a plan keep what a function derives from it, because jobs repeat their plans."""
-    key = f"{derive.__module__}.{derive.__name__}"
+def once_per_plan(derive: Callable[..., T]) -> Callable[..., T]:
+    """Have a plan keep what `derive(plan, *arguments)` returns, because jobs repeat their plans."""
+    name = f"{derive.__module__}.{derive.__name__}"
 
     @wraps(derive)
-    def derived(plan: Plan) -> T:
-        if key not in vars(plan):
-            vars(plan)[key] = derive(plan)
-        return vars(plan)[key]  # type: ignore[no-any-return]
+    def derived(plan: Plan, *arguments: Hashable) -> T:
+        known: dict[Hashable, T] = vars(plan).setdefault(name, {})
+        if arguments not in known:
+            known[arguments] = derive(plan, *arguments)
+        return known[arguments]
 
     return derived
 

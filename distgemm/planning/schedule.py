@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from distgemm.backends.capabilities import Capabilities
 from distgemm.core.chunks import Chunks
-from distgemm.core.geometry import Box, Shape, ceil_div
+from distgemm.core.geometry import Box, Shape, ceil_div, round_up
 from distgemm.core.pickling import PickledOnce
 from distgemm.planning.op import Footprint, Op, Overlap, Port, Role, record_bytes
 
@@ -274,4 +274,4 @@ class TileSchedule(PickledOnce):
 
 
 def aligned(size: int) -> int:
-    return size + -size % ALIGNMENT_BYTES
+    return round_up(size, ALIGNMENT_BYTES)

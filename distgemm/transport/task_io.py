@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from distgemm.transport.chunk_store import ChunkStore
 from distgemm.transport.ipc_client import IpcClient
@@ -30,10 +29,6 @@ class TaskIO:
     relayed_sizes: list[int] = field(default_factory=list)  # of messages from and to the client
     peer_sizes: list[int] = field(default_factory=list)  # of messages from other workers
     transports: set[tuple[str, str]] = field(default_factory=set)  # (operand, transport)
-
-    def for_operand(self, name: str) -> "TaskIO":
-        fields: dict[str, Any] = vars(self) | {"operand": name}
-        return TaskIO(**fields)
 
     def record(self, transport: str) -> None:
         """Note for the report that this transport serves the operand."""

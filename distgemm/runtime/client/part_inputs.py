@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from distgemm.core.chunks import Chunks, grow_edges, shrink_edges
 from distgemm.core.dtypes import Spec
-from distgemm.core.geometry import Shape, shape_of
+from distgemm.core.geometry import shape_of
 from distgemm.core.regions import Narrowing
 from distgemm.core.units import MiB
 from distgemm.operands.common.base import Operand
@@ -53,19 +53,9 @@ def addends_of(plan: Plan, inputs: Sequence[Operand]) -> list[Operand]:
     return [x for port, x in zip(op.inputs, inputs, strict=True) if op.epilogue.adds(port.name)]
 
 
+@once_per_plan
 def relay_chunks_of(plan: Plan, number: int, spec: Spec) -> Chunks | None:
     """Return the chunks in which to relay input `number`, or None if nothing is read twice."""
-    if (number, spec.shape) not in (known := _known_relay_chunks(plan)):
-        known[number, spec.shape] = _relay_chunks(plan, number, spec)
-    return known[number, spec.shape]
-
-
-@once_per_plan
-def _known_relay_chunks(plan: Plan) -> dict[tuple[int, Shape], Chunks | None]:
-    return {}
-
-
-def _relay_chunks(plan: Plan, number: int, spec: Spec) -> Chunks | None:
     grid = plan.parts[0].schedule.grid
     op, port = grid.op, grid.op.inputs[number]
     box = op.reads(port, tuple(map(range, grid.tile)), grid.step)

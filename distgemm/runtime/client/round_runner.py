@@ -5,7 +5,7 @@ import copy
 import itertools
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from distgemm.core.chunks import Chunks
@@ -127,17 +127,23 @@ class RoundRunner:
 
     def _claim(self, round_: Round, kept: dict[Batch, PendingChunks]) -> None:
         """Claim the chunks that a round has left, and those that its failed attempts may have."""
+        for (batch, worker), boxes in _boxes_of(round_, round_.done.items()).items():
+            kept[batch].add(worker, round_.tokens[worker], boxes)
         strays = round_.abandoned - round_.done.items()
-        for attempts, add in (
-            (round_.done.items(), PendingChunks.add),
-            (strays, PendingChunks.add_stray),
-        ):
-            boxes: defaultdict[tuple[Batch, str], list[Box]] = defaultdict(list)
-            for task, worker in attempts:
-                batch, numbers = round_.locate(task)
-                boxes[batch, worker] += batch.message.boxes(numbers) if worker else ()
-            for (batch, worker), made in boxes.items():
-                add(kept[batch], worker, round_.tokens.get(worker, ""), made)
+        for (batch, worker), boxes in _boxes_of(round_, strays).items():
+            kept[batch].add_stray(worker, round_.tokens[worker], boxes)
+
+
+def _boxes_of(
+    round_: Round, attempts: Iterable[tuple[int, str]]
+) -> dict[tuple[Batch, str], list[Box]]:
+    """Return the boxes of these pairs of a task and its worker, by batch and worker."""
+    boxes: defaultdict[tuple[Batch, str], list[Box]] = defaultdict(list)
+    for task, worker in attempts:
+        if worker:  # a skipped task has none
+            batch, numbers = round_.locate(task)
+            boxes[batch, worker] += batch.message.boxes(numbers)
+    return boxes
 
 
 def ref_of(sink: Sink) -> OperandRef:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from distgemm.core.dtypes import Spec
 from distgemm.core.events import (
     OUT,
     PARTS,
@@ -140,8 +139,7 @@ class _Intermediate(Operand):
         self, name: str, fingerprint: Callable[[Callable[[], None]], str], chunk_refs: ChunkRefs
     ) -> None:
         self._name, self._fingerprint, self._chunk_refs = name, fingerprint, chunk_refs
-        self.spec = Spec(chunk_refs.ref.chunks.shape, chunk_refs.ref.dtype)
-        self.location = chunk_refs.location
+        self.spec, self.location = chunk_refs.spec, chunk_refs.location
 
     def open(self, writable: bool = False) -> OperandHandle:
         raise AssertionError("it is only exported")

@@ -371,7 +371,7 @@ class Pipeline:
         with contextlib.ExitStack() as opened:
             refs = zip(_operand_names(message), (*message.sources, message.sink), strict=True)
             *sources, sink = (
-                opened.enter_context(contextlib.closing(ref.open(task_io.for_operand(name))))
+                opened.enter_context(contextlib.closing(ref.open(replace(task_io, operand=name))))
                 for name, ref in refs
             )
             yield task_io, [*sources, FencedHandle(sink, task_io.permit, fence)]

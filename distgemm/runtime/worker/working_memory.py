@@ -51,8 +51,6 @@ class WorkingMemory:
     def take(self, needed_bytes: int, limit_bytes: int) -> Block:
         """Return the next job's block. No task may be using the last job's any more."""
         most_bytes, now = min(needed_bytes * SLACK, limit_bytes), time.monotonic()
-        if self.block and not self._spares and needed_bytes <= self.block.nbytes <= most_bytes:
-            return self.block
         with self._lock:
             if self.block is not None:
                 self._spares.append(_Spare(self.block, now))
