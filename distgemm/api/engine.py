@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, Unpack
 
@@ -14,7 +14,7 @@ from distributed import Client
 from distgemm.api.job import Job
 from distgemm.api.operations import Operations
 from distgemm.api.options import RUN_OPTIONS, RunOptions
-from distgemm.api.request import Request, make_request, resolve_if_dense
+from distgemm.api.request import make_request, resolve_if_dense
 from distgemm.api.resident import Resident, operand_of, sparse_of
 from distgemm.api.session import Session
 from distgemm.core.dtypes import HostArray, Spec
@@ -256,8 +256,8 @@ class Engine(Operations):
     def __repr__(self) -> str:
         return f"<Engine: {self.backend}{', closed' if self._session.closed else ''}>"
 
-    def _run(self, request: Request) -> Any:
-        return self._session.run(request)
+    def _call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        return self._session.call(name, arguments, keywords)
 
 
 def session_of(engine: Engine) -> Session:

@@ -3,13 +3,13 @@
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from distgemm.api import gradients
 from distgemm.api.engine import Engine, session_of
 from distgemm.api.operations import Operations
-from distgemm.api.request import Request
+from distgemm.api.request import Request, make_request
 from distgemm.core import signals
 from distgemm.core.errors import InvalidInput
 from distgemm.core.units import shown
@@ -31,6 +31,9 @@ class _DefaultEngine(Engine):
 
 class _Functions(Operations):
     """Runs a call on its Residents' engine, in this process if it is small, or on the default."""
+
+    def _call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        return self._run(make_request(name, arguments, keywords))
 
     def _run(self, request: Request) -> Any:
         request.inputs()  # which refuses a Spec

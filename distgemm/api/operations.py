@@ -4,11 +4,10 @@ from __future__ import annotations  # so that `help` shows `PerAxis`, and not it
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, Unpack
 
 from distgemm.api.options import COMMON_HELP, Options, OptionsButOut
-from distgemm.api.request import Request, make_request
 from distgemm.core.errors import InvalidInput
 from distgemm.core.units import shown
 
@@ -52,7 +51,7 @@ def _with_help(*sections: str) -> Callable[[_Method], _Method]:
 
 
 class Operations(ABC):
-    """The operations as methods. Each checks its arguments and hands the request to `_run`."""
+    """The operations as methods. Each hands its arguments to `_call`."""
 
     @_with_help(_ACTIVATION_HELP, _SCALES_HELP)
     def matmul(
@@ -85,7 +84,7 @@ class Operations(ABC):
             'c.npy'
         """
         keywords = dict(options, bias=bias, activation=activation, scale_a=scale_a, scale_b=scale_b)
-        return self._run(make_request("matmul", (a, b, out), keywords))
+        return self._call("matmul", (a, b, out), keywords)
 
     @_with_help(_ACTIVATION_HELP, _SCALES_HELP)
     def gemm(
@@ -128,7 +127,7 @@ class Operations(ABC):
         """
         keywords = dict(options, alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b)
         keywords.update(bias=bias, activation=activation, scale_a=scale_a, scale_b=scale_b)
-        return self._run(make_request("gemm", (a, b, c), keywords))
+        return self._call("gemm", (a, b, c), keywords)
 
     @_with_help()
     def matmul_integer(
@@ -153,7 +152,7 @@ class Operations(ABC):
             array([[300]], dtype=int32)
         """
         operands = (a, b, a_zero_point, b_zero_point)
-        return self._run(make_request("matmul_integer", operands, options))
+        return self._call("matmul_integer", operands, options)
 
     @_with_help(_CONV_HELP, _ACTIVATION_HELP)
     def conv(
@@ -190,7 +189,7 @@ class Operations(ABC):
         keywords = dict(options, strides=strides, pads=pads, dilations=dilations, group=group)
         keywords.update(auto_pad=auto_pad, kernel_shape=kernel_shape, channels_last=channels_last)
         keywords.update(activation=activation)
-        return self._run(make_request("conv", (x, w, bias), keywords))
+        return self._call("conv", (x, w, bias), keywords)
 
     @_with_help(_CONV_HELP, _ACTIVATION_HELP)
     def conv_transpose(
@@ -232,7 +231,7 @@ class Operations(ABC):
         keywords.update(strides=strides, pads=pads, dilations=dilations, group=group)
         keywords.update(auto_pad=auto_pad, kernel_shape=kernel_shape, channels_last=channels_last)
         keywords.update(activation=activation)
-        return self._run(make_request("conv_transpose", (x, w, bias), keywords))
+        return self._call("conv_transpose", (x, w, bias), keywords)
 
     @_with_help(_CONV_HELP)
     def conv_integer(
@@ -266,7 +265,7 @@ class Operations(ABC):
         """
         keywords = dict(options, strides=strides, pads=pads, dilations=dilations, group=group)
         keywords.update(auto_pad=auto_pad, kernel_shape=kernel_shape, channels_last=channels_last)
-        return self._run(make_request("conv_integer", (x, w, x_zero_point, w_zero_point), keywords))
+        return self._call("conv_integer", (x, w, x_zero_point, w_zero_point), keywords)
 
     @_with_help(_ACTIVATION_HELP)
     def spmm(
@@ -308,7 +307,7 @@ class Operations(ABC):
         """
         keywords = dict(options, alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b)
         keywords.update(bias=bias, activation=activation, block_size=block_size)
-        return self._run(make_request("spmm", (a, b, c), keywords))
+        return self._call("spmm", (a, b, c), keywords)
 
     @_with_help()
     def einsum(
@@ -343,7 +342,7 @@ class Operations(ABC):
                 f"optimize is {shown(optimize)}; leave it out, or make a call for each pair to "
                 "choose the order yourself"
             )
-        return self._run(make_request("einsum", (subscripts, *operands), options))
+        return self._call("einsum", (subscripts, *operands), options)
 
     @_with_help()
     def grouped_matmul(self, a: Any, b: Any, offsets: Any, **options: Unpack[Options]) -> Any:
@@ -359,7 +358,7 @@ class Operations(ABC):
             >>> dg.grouped_matmul([[1.0], [2.0], [3.0]], b, [2, 2, 3])[:, 0]
             array([  1.,   2., 300.])
         """
-        return self._run(make_request("grouped_matmul", (a, b, offsets), options))
+        return self._call("grouped_matmul", (a, b, offsets), options)
 
     @_with_help()
     def topk(
@@ -391,9 +390,9 @@ class Operations(ABC):
             (array([25.,  1.,  1.]), array([1, 2, 1]))
         """
         keywords = dict(options, k=k, metric=metric, exclude_self=exclude_self)
-        results: tuple[Any, Any] = self._run(make_request("topk", (queries, database), keywords))
+        results: tuple[Any, Any] = self._call("topk", (queries, database), keywords)
         return results
 
     @abstractmethod
-    def _run(self, request: Request) -> Any:
-        """Compute a checked call, and return its result."""
+    def _call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """Check and compute a call of the operation `name`, and return its result."""

@@ -275,7 +275,7 @@ def _build_op(
     """Have the operation check its shapes and parameters, and return its `Op`."""
     parameters = {key: options[key] for key in entry.keywords if key in options}
     made: list[Op | Composite] = []
-    if not entry.read_operands and _are_plain(parameters.values()):
+    if not entry.read_operands and are_plain(parameters.values()):
         made = _ops_made_for(
             entry.build, *specs, *map(_fields_of, specs.values()), repr(parameters)
         )
@@ -304,9 +304,9 @@ def _fields_of(spec: Any) -> Hashable:
     return tuple(map(vars(spec).get, spec.__dataclass_fields__))
 
 
-def _are_plain(values: Iterable[object]) -> bool:
+def are_plain(values: Iterable[object]) -> bool:
     """Whether the `repr` of these values says all there is to know of them."""
-    return all(type(x) in _PLAIN_TYPES or (type(x) is tuple and _are_plain(x)) for x in values)
+    return all(type(x) in _PLAIN_TYPES or (type(x) is tuple and are_plain(x)) for x in values)
 
 
 def _for_aliases(

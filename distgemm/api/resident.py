@@ -224,6 +224,17 @@ def operand_of(name: str, resident: Resident) -> "ResidentOperand":
     )
 
 
+def name_and_form_of(resident: Resident) -> tuple[str, Hashable] | None:
+    """Return the name of a Resident's chunks and how they are stored and seen, unless it is freed.
+
+    A sparse one is like no other, since its pattern decides the steps.
+    """
+    if (chunk_refs := resident._chunk_refs()) is None:
+        return None
+    ref = chunk_refs.ref
+    return ref.name, (ref.form, resident._view, ref.name if resident._sparse else None)
+
+
 def sparse_of(resident: Resident) -> StoredMatrix | None:
     """Return a sparse Resident's matrix without its values, or None for a dense one."""
     return resident._sparse

@@ -1,14 +1,14 @@
 """The state behind an `Engine`, and the way from a checked call to a finished job."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from distgemm.api import gradients
+from distgemm.api import gradients, repeated_calls
 from distgemm.api.request import Request, make_request, operand_info, residents_in
 from distgemm.api.resident import CHUNK_BYTES, Resident, ResidentOperand, resident_chunks
 from distgemm.api.unpacked import unpack_resident
@@ -43,6 +43,8 @@ from distgemm.runtime.client.execution import Execution, KeptOutput
 from distgemm.runtime.client.job import JobRun, Work
 from distgemm.runtime.client.lifetime import Lifetime
 from distgemm.runtime.client.pool.config import EngineConfig
+from distgemm.runtime.client.replays import Replays
+from distgemm.runtime.client.round_runner import new_job_id
 from distgemm.runtime.client.stages import compute_stages
 
 _LONG_JOB_SECONDS = 1.0  # from which a terminal gets a progress bar
@@ -61,6 +63,7 @@ class Session:
 
     def __init__(self, cluster: Any, config: EngineConfig, protocol: str | None) -> None:
         self.last_tally = ReportBuilder()  # of the latest operation
+        self._repeated_calls = repeated_calls.RepeatedCalls()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(POOL.release)
             self.pool = connect(cluster, config, protocol, cleanup)
@@ -179,7 +182,10 @@ class Session:
 
         def do(execution: Execution) -> Any:
             arguments = {"plan": plan, "inputs": inputs, "output": output, "options": options}
-            result = compute(execution, **arguments)
+            rounds = execution.rounds
+            result = rounds.replays.allowed(
+                partial(compute, execution, **arguments), rounds.cancellation.check
+            )
             if request.keeps and op.results:
                 result = unpack_resident(op.results, self._keep_in_chunks, result)
             return recorded(result)
@@ -244,6 +250,22 @@ class Session:
         self.run_to_end(job, reported=not request.is_lazy)
         return job.result()
 
+    def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """Check and run a call of the operation `name`. A repeated one begins before its checks."""
+        call = repeated_calls.describe(name, arguments, keywords) if keywords.get("keep") else None
+        if call is None:
+            return self.run(make_request(name, arguments, keywords))
+        self.lifetime.check()
+        with contextlib.closing(Replays(self.pool, new_job_id())) as replays:
+            if expected := self._repeated_calls.expected(call, replays.job):
+                replays.send_ahead(expected)
+            job = self.new_job(make_request(name, arguments, keywords), job_id=replays.job)
+            job.rounds.replays = replays
+            self.run_to_end(job)
+        if replays.first_request != expected:
+            self._repeated_calls.learn(call, replays.job, replays.first_request)
+        return job.result()
+
     def _run_internal(self, work: Work) -> Any:
         """Run a job that is no operation of the caller's, and so leaves `last_report` alone."""
         job = self._cancellable(JobRun(self.pool, work, None, self.listeners if work.tasks else ()))
@@ -287,7 +309,7 @@ class Session:
 
     def keep_product(self, name: str, a: Any, b: Any) -> Any:
         """Return the Resident that the operation `name` makes of two factors, as `a @ b` does."""
-        return self.run(make_request(name, (a, b), {"keep": True}))
+        return self.call(name, (a, b), {"keep": True})
 
     def get(self, source: ResidentOperand, out: Any) -> Any:
         """Copy a Resident to `out`, or to a new array."""

@@ -158,6 +158,7 @@ class Usage:
     transports: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by operand
     upload_bytes: int = 0  # from the host to its device
     direct_bytes: int = 0  # straight from the device memory of another process
+    recorded: bool = False  # whether the worker can replay the task
 
     def __add__(self, other: "Usage") -> "Usage":
         """Return the usage of both, without a trace."""

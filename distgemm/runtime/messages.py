@@ -14,11 +14,18 @@ from distgemm.planning.hardware import Rates
 from distgemm.planning.op import Op
 from distgemm.planning.schedule import TileSchedule
 from distgemm.transport.base import OperandRef
+from distgemm.transport.neighbours.link import socket_of
 
 HEARTBEATS_PER_SILENCE = 5  # how many heartbeats the client sends in `silence_seconds`
 LEAST_HOST_BYTES = 256 * KiB  # to stage in: four buffers of 64 KiB, for one thread
-# What a client sends directly to a worker of its host: an attempt to begin, or chunks to free.
-BEGIN, FREE = "begin", "free"
+IDLE_SECONDS = 10.0  # after which a worker frees its working memory, and so its recordings
+MOST_REPLAYED_SECONDS = 0.1  # a longer task is not recorded
+# What a client sends directly to a worker of its host: an attempt to begin, chunks to free by their
+# keys, or the name of an array whose chunks to free.
+BEGIN, FREE, DROP = "begin", "free", "drop"
+
+# An operand of a replay: its ref's `replay_name` if it has one, and else the pickled ref.
+ReplayOperand: TypeAlias = str | bytes
 
 # The start and stop of each run of tile or chunk numbers that a task is to do.
 TaskRanges: TypeAlias = Sequence[Sequence[int]]
@@ -58,6 +65,11 @@ def topic_of(engine: str) -> str:
     return f"distgemm-{engine}"
 
 
+def replay_socket_of(engine: str, worker: str) -> str:
+    """Return the address at which a worker replays tasks for an engine on its host."""
+    return f"{socket_of(engine, worker)}-replay"
+
+
 @dataclass(frozen=True)
 class Compute:
     """Compute tiles of `schedule` from `sources`, and write them to `sink`."""
@@ -71,6 +83,7 @@ class Compute:
     journaled: bool = False  # whether the client wants to hear of each tile once it is written
     shrunk: bool = False  # whether `schedule` has fewer slots than the plan, for a smaller worker
     workers: int = 1  # that the tiles are meant for
+    recorded_as: int | None = None  # the number under which to record its tasks, for replays
 
     def boxes(self, numbers: range) -> Iterator[Box]:
         """Yield the box of the output that each of these tiles covers."""

@@ -6,6 +6,7 @@ is in another process or in a file, opening the ref picks the fastest `Transport
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, Self
 
@@ -21,13 +22,32 @@ from distgemm.transport.task_io import TaskIO
 
 
 class OperandRef(Protocol):
-    """A small, picklable description of where an operand is. It travels with each task."""
+    """A small, picklable description of where an operand is. It travels with each task.
+
+    One that tasks can be replayed on has a `form`, and perhaps a `replay_name`: see `form_of`.
+    """
 
     @property
     def transposed(self) -> bool:
         """Whether the last two axes are stored swapped."""
 
     def open(self, task_io: TaskIO) -> OperandHandle: ...
+
+
+def form_of(ref: OperandRef) -> Hashable | None:
+    """Return what decides how a task reads or writes an operand, or None if none is replayed on it.
+
+    A task that was recorded on one operand can be replayed on another of the same form.
+    """
+    return getattr(ref, "form", None)
+
+
+def replay_name_of(ref: OperandRef) -> str | None:
+    """Return all that a replay must know of an operand beside its form, if it need not be opened.
+
+    That is the name of its chunks, or "" if the form says it all.
+    """
+    return getattr(ref, "replay_name", None)
 
 
 @dataclass(frozen=True)
@@ -62,6 +82,7 @@ class Transport(ABC):
     """
 
     name: ClassVar[str]  # as `Report.transports` shows it
+    is_served_by_client: ClassVar[bool] = False  # so that nothing reaches it once its export ends
 
     @property
     def maps_memory(self) -> bool:

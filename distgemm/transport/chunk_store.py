@@ -65,6 +65,11 @@ class ChunkStore:
             self._unspilled[key] = value
         return value
 
+    def find_unspilled(self, key: Key) -> Array:
+        """Return the array of a chunk that can be had without waiting, or else None."""
+        chunk = self._unspilled.get(key)
+        return None if chunk is None else chunk.array
+
     def used(self, keys: Collection[Key]) -> None:
         """Note that chunks were used, so that Dask spills them last.
 

@@ -49,6 +49,15 @@ class OtherWorkersChunk(Protocol):
         """Return where to keep what is read of it, or None if it is not to be kept."""
 
 
+class Origin(NamedTuple):
+    """The chunk on this worker, or its replica, that a fragment's array is a view of."""
+
+    number: int
+    holder: str
+    region: Region  # of the chunk, which has all that is read
+    array: Array
+
+
 class Fragment(NamedTuple):
     """Where a region meets one chunk: `outer` within the region, and `inner` within the chunk."""
 
@@ -57,6 +66,7 @@ class Fragment(NamedTuple):
     inner: Region
     remote: OtherWorkersChunk | None = None  # if `array` is None
     place: View | None = None  # within the region, if it is not all of `outer` but a strided part
+    origin: Origin | None = None  # if `array` is of an array that workers hold
 
 
 class HeldChunks(NamedTuple):

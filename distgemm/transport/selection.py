@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from distgemm.core.dtypes import HostArray
@@ -44,6 +44,13 @@ class ExportedRef:
     def maps_memory(self) -> bool:
         """Whether workers may access the client's memory directly."""
         return any(transport.maps_memory for transport in self.transports)
+
+    @property
+    def form(self) -> Hashable | None:
+        """None if workers may reach it by themselves, as an abandoned replay then could too."""
+        if not all(transport.is_served_by_client for transport in self.transports):
+            return None
+        return self.transposed, self.grain, tuple(map(type, self.transports))
 
     def open(self, task_io: TaskIO) -> OperandHandle:
         return _open_fastest(self.transports, task_io)

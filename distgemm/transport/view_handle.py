@@ -99,7 +99,8 @@ class ViewHandle(OperandHandle):
         inner = inner if piece.is_box else tuple(map(range, piece.target.shape))
         (base,) = self._whole.fragments(piece.box) or iter(())
         if base.remote is None:
-            return Fragment(outer, _view_of_box(base.array, base.inner, piece), inner, None, place)
+            array = _view_of_box(base.array, base.inner, piece)
+            return Fragment(outer, array, inner, None, place, base.origin)
         return Fragment(
             outer, None, inner, _RemotePiece(base.remote, base.inner, piece, inner), place
         )

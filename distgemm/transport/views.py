@@ -1,7 +1,7 @@
 """Handles that forward to another: with shifted coordinates, or opening it on first use."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -10,7 +10,7 @@ from distgemm.core.dtypes import HostArray
 from distgemm.core.geometry import Box, relative
 from distgemm.core.regions import Narrowing, Region, as_box, bounding_box
 from distgemm.core.views import View, is_stored_transposed
-from distgemm.transport.base import OperandRef
+from distgemm.transport.base import OperandRef, form_of, replay_name_of
 from distgemm.transport.handle import Fragment, OperandHandle
 from distgemm.transport.task_io import TaskIO
 from distgemm.transport.unpacking import UnpackedRef
@@ -46,6 +46,15 @@ class ViewRef:
     @property
     def transposed(self) -> bool:
         return is_stored_transposed(self.view, self.whole.transposed)
+
+    @property
+    def form(self) -> Hashable | None:
+        whole = form_of(self.whole)
+        return None if whole is None else (self.view, whole)
+
+    @property
+    def replay_name(self) -> str | None:
+        return replay_name_of(self.whole)
 
     def bounding_box(self, box: Box) -> Box:
         """Return a box of `whole` that holds a box of this, which is not empty."""

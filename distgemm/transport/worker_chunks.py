@@ -1,8 +1,9 @@
 """Arrays whose chunks the workers hold: Residents, the parts of split K, and Dask arrays."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from distgemm.transport.arrays import read_array
 from distgemm.transport.base import RemoteChunk
 from distgemm.transport.chunk_store import Key, as_array, check_chunk
 from distgemm.transport.device_chunk import DeviceChunk, is_cupy
-from distgemm.transport.handle import Fetched, Fragment, HeldChunks, OperandHandle
+from distgemm.transport.handle import Fetched, Fragment, HeldChunks, OperandHandle, Origin
 from distgemm.transport.replicas import ChunkId, Replica
 from distgemm.transport.selection import open_chunk
 from distgemm.transport.task_io import TaskIO
@@ -40,6 +41,17 @@ class WorkerChunksRef(PickledOnce):
     transposed: bool = False
     names: tuple[str, ...] = ()  # parallel to `workers`; replaces `name` after a recomputation
     is_resident: bool = False  # whether workers keep replicas of what they fetch
+
+    @cached_property
+    def form(self) -> Hashable | None:
+        """None if it is not a Resident's, or if some of its chunks have been recomputed."""
+        if not self.is_resident or any(name != self.name for name in self.names):
+            return None
+        return self.chunks, self.dtype, self.transposed, self.workers, self.holders.tobytes()
+
+    @property
+    def replay_name(self) -> str:
+        return self.name
 
     def chunk_id(self, number: int) -> ChunkId | None:
         return ChunkId(self.name, number) if self.is_resident else None
@@ -86,8 +98,11 @@ class _WorkerChunksHandle(OperandHandle):
 
     def fragments(self, region: Region) -> Iterator[Fragment]:
         for number, outer, inner in self._ref.chunks.intersections(region):
-            array = self._local(number, inner)
-            yield Fragment(outer, array, inner, self._remote[number] if array is None else None)
+            if (array := self._local(number, inner)) is None:
+                yield Fragment(outer, None, inner, self._remote[number])
+            else:
+                origin = Origin(number, self._ref.holder(number), inner, array)
+                yield Fragment(outer, array, inner, origin=origin)
 
     def read(self, region: Region, target: HostArray) -> None:
         self._ref.chunks.read(region, target, self._read_chunk)
@@ -192,6 +207,14 @@ class KeptChunksRef:
     name: str
     chunks: Chunks
     transposed: bool = False
+
+    @property
+    def form(self) -> Hashable:
+        return self.chunks, self.transposed
+
+    @property
+    def replay_name(self) -> str:
+        return self.name
 
     def open(self, task_io: TaskIO) -> OperandHandle:
         task_io.record(_LOCAL)

@@ -108,6 +108,11 @@ class PatternRef:
     refs: tuple[OperandRef, ...]  # its starts, its columns, and its places if it has them
     format: _Format
     transposed: bool = False
+    replay_name = ""  # workers have kept the steps that they made of it
+
+    @property
+    def form(self) -> Hashable | None:
+        return self.format if self.format.owner else None
 
     def open(self, task_io: TaskIO) -> OperandHandle:
         """Outside a worker, as for a lazy result, `task_io` is None."""

@@ -21,7 +21,6 @@ _WATCH_SECONDS = 3.0  # Dask has once or twice this long to report an attempt th
 # Dask's work on a task takes longer than a short job does, and holds the GIL when that needs it. So
 # an attempt that has been sent directly is submitted only if it is still running after this time.
 _HEAD_START_SECONDS = 0.1
-_SIGN_OF_WORK_SECONDS = 1.0  # one is submitted this often anyway, or Dask would think itself idle
 _MOST_WAITERS = 32  # Dask's tasks, beyond which no further one gets a head start
 
 # An attempt's number, and its progress, result or error. None says that the job is cancelled.
@@ -42,7 +41,6 @@ class Attempt:
     number: int = field(default_factory=itertools.count().__next__)
     waiter: "asyncio.Task[None] | None" = None  # which submits it to Dask and awaits it
     fetching: bool = False  # whether its result has been asked for
-    succeeded: bool = False
 
 
 class Dispatch:
@@ -72,7 +70,6 @@ class Dispatch:
         """Stop waiting for an attempt, and ignore whatever more is heard of it."""
         self._pool.supervisor.remove_attempt(attempt.worker, attempt.number)
         del self.in_flight[attempt.number]
-        attempt.succeeded = succeeded
         if not succeeded:  # `_watch` sees to the others, so that a job ends without waking the loop
             self._pool.link.soon(self._drop, attempt)
 
@@ -82,11 +79,10 @@ class Dispatch:
         asyncio.get_running_loop().call_later(_HEAD_START_SECONDS, self._submit_if_due, attempt)
 
     def _submit_if_due(self, attempt: Attempt) -> None:
-        pool = self._pool
-        seems_idle = time.monotonic() - pool.link.submitted_at > _SIGN_OF_WORK_SECONDS
-        is_sign = seems_idle and attempt.succeeded and not pool.supervisor.closing
-        if is_sign or attempt.number in self.in_flight:
+        if attempt.number in self.in_flight:
             self._submit(attempt)
+        elif not self._pool.supervisor.closing:
+            self._pool.link.show_work()
 
     def _submit(self, attempt: Attempt) -> None:
         self._pool.link.submitted_at = time.monotonic()

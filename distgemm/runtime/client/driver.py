@@ -369,6 +369,8 @@ class Driver:
         batch, numbers = self._round.locate(task)
         batch.mark_written(numbers)
         self._round.done[task] = worker
+        if usage.recorded:
+            self._round.recorded.add(task)
         if usage.shrunk:  # a report from another host may still be on its way
             self._shrunk.add(task)
         self._emit(TaskDone(self._job, task, worker, usage))

@@ -73,7 +73,10 @@ class Execution:
 
         A job that writes a path or URL keeps a journal, if it is given the `options` to record.
         """
-        storage = storage_for(output) if isinstance(output, Output) else None
+        storage = None
+        if isinstance(output, Output):
+            self._rounds.replays.wait()  # of earlier stages
+            storage = storage_for(output)
         if storage is not None and options is not None and plan.tasks:
             rounds = self._rounds
             on_kept = partial(rounds.emit, ProgressSaved(rounds.job))

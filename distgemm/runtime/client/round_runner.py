@@ -16,6 +16,7 @@ from distgemm.core.geometry import Box
 from distgemm.runtime.client.cancellation import Cancellation
 from distgemm.runtime.client.driver import Driver
 from distgemm.runtime.client.pool.worker_pool import WorkerPool
+from distgemm.runtime.client.replays import Replays
 from distgemm.runtime.client.resident.chunk_refs import PendingChunks
 from distgemm.runtime.client.rounds import Batch, Round
 from distgemm.transport.base import OperandRef
@@ -31,12 +32,13 @@ def new_job_id() -> str:
 
 
 class RoundRunner:
-    """Runs a job's rounds, each with a `Driver` of its own, and holds what they have in common."""
+    """Runs a job's rounds, each by a `Driver` or a replay, and holds what they have in common."""
 
     def __init__(
         self, pool: WorkerPool, job: str, emit: Listener, cancellation: Cancellation, turn: int = 0
     ) -> None:
         self.pool, self.job, self.emit, self.cancellation = pool, job, emit, cancellation
+        self.replays = Replays(pool, job)
         self.turn = turn  # jobs with different turns begin on different workers
         self.first_worker: str | None = None  # to begin on, whatever the turn
         self.has_stray_writers = False  # whether a worker that is out of reach may finish a write
@@ -63,7 +65,7 @@ class RoundRunner:
     def new_chunks(self, kind: str, tiling: Chunks, dtype: DType) -> PendingChunks:
         """Return a sink that keeps its chunks on the workers, until `releasing_chunks` ends."""
         name = chunk_name(kind, self.pool.engine + self.new_id())
-        self._pending.append(PendingChunks(name, tiling, dtype, self.pool.claims.add))
+        self._pending.append(PendingChunks(name, tiling, dtype, self.replays.claim))
         return self._pending[-1]
 
     @contextlib.contextmanager
@@ -96,6 +98,11 @@ class RoundRunner:
             self.pool.present(fresh=True)
             round_.relocate([*(locate() for locate in self.locators), *recompute_parts()])
 
+        def drive() -> None:
+            driver = Driver(self.pool, self.job, round_, self.emit, recompute_inputs)
+            driver.run(self._preferred_workers(round_), self.cancellation)
+            self.has_stray_writers |= driver.has_stray_writers
+
         pairs = zip(round_.batches, sinks, strict=True)
         kept = {batch: sink for batch, sink in pairs if isinstance(sink, PendingChunks)}
         round_.keeps_results = bool(kept)
@@ -103,9 +110,7 @@ class RoundRunner:
             if pending.wanted is not None:
                 chunks = pending.sink.chunks
                 round_.skip(batch, chunks, set(range(chunks.count)) - pending.wanted)
-        driver = Driver(self.pool, self.job, round_, self.emit, recompute_inputs)
-        driver.run(self._preferred_workers(round_), self.cancellation)
-        self.has_stray_writers |= driver.has_stray_writers
+        self.replays.run(round_, self.emit, drive)
         if kept:
             self._claim(round_, kept)
 

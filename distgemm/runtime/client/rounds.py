@@ -95,6 +95,7 @@ class Round:
     tokens: dict[str, str] = field(default_factory=dict)  # of the contexts of its workers
     # The task and the worker of each attempt that failed or was overtaken.
     abandoned: set[tuple[int, str]] = field(default_factory=set)
+    recorded: set[int] = field(default_factory=set)  # the tasks that their workers can replay
     _suited: dict[tuple[Capabilities, int], bool] = field(default_factory=dict)
 
     @property
@@ -133,6 +134,12 @@ class Round:
         for batch in self.batches:
             batch.message = replace(batch.message, job=round_id)
             batch.relocate({})
+
+    def record_as(self, number: int) -> None:
+        """Ask the workers to record its tasks under a number, so that they can be replayed."""
+        for batch in self.batches:
+            assert isinstance(batch.message, Compute)
+            batch.message = replace(batch.message, recorded_as=number)
 
     def skip(self, batch: Batch, tiling: Chunks, present: Collection[int]) -> None:
         """Leave out the work for those chunks of the batch's result that are `present` already."""

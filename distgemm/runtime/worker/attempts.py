@@ -94,7 +94,7 @@ class Attempts:
         is_wanted: Callable[[], bool] = lambda: True,
     ) -> Usage:
         """Run an attempt on this thread. `on_issued` is called once the next one may start."""
-        message, tracer = pickle.loads(payload), Tracer(self._clock if self.traced else None)
+        message, tracer = pickle.loads(payload), self.new_tracer()
 
         def permit(stop: threading.Event) -> None:
             """Wait until the worker may write."""
@@ -124,6 +124,9 @@ class Attempts:
         if self._pipeline.is_near_client:  # this is some milliseconds faster than Dask
             self._notify_client(message.job, "done", attempt, list(vars(usage).values()))
         return usage
+
+    def new_tracer(self) -> Tracer:
+        return Tracer(self._clock if self.traced else None)
 
     def close(self) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ from distgemm.core.geometry import Shape, shape_of
 from distgemm.core.regions import PanelId, Region, as_box
 from distgemm.runtime.messages import Compute
 from distgemm.runtime.worker.panel_exchange import PanelRequest
+from distgemm.runtime.worker.recording import Recorder
 from distgemm.runtime.worker.tracing import Tracer
 from distgemm.runtime.worker.transfers import Transfer
 from distgemm.runtime.worker.workspace import Panel, ReplicaFill, Stages, Workspace
@@ -28,11 +29,12 @@ class PanelLoader:
         sources: Sequence[OperandHandle],
         tracer: Tracer,
         may_share: bool,
+        recorder: Recorder | None,
     ) -> None:
         """Unless it `may_share`, every panel comes from its operand and goes to no neighbour."""
         self._uses_kept = may_share and not workspace.kernel.alters_panels
         self._stages, self._workspace, self._message = stages, workspace, message
-        self._sources, self._tracer = sources, tracer
+        self._sources, self._tracer, self._recorder = sources, tracer, recorder
         grid = workspace.schedule.grid
         may_share &= message.workers > 1 and stages.exchange.has_neighbours
         may_share &= not workspace.kernel.alters_panels
@@ -49,7 +51,8 @@ class PanelLoader:
         port, shape = self._workspace.schedule.grid.op.inputs[number], shape_of(region)
         strides = port.strides(shape, self._message.sources[number].transposed)
         name = getattr(region[0], "kept_as", None) if region and self._uses_kept else None
-        if (resident := self._kept(name, shape, strides)) is None:
+        resident = self._kept(name, shape, strides)
+        if not (is_kept := resident is not None):
             fragments = list(self._sources[number].fragments(region) or ())
             resident = self._in_place(number, fragments, strides)
         if resident is not None:
@@ -58,8 +61,13 @@ class PanelLoader:
             free = old.last_use.result().end if old.last_use else None
             slot = backend.view(old.buffer, shape, port.dtype, strides)
             upload = self._start(number, region, fragments, slot, free)
-            fills = self._keeping(name, slot) or _replica_fills(fragments, slot)
+            is_kept = bool(fills := self._keeping(name, slot))
+            fills = fills or _replica_fills(fragments, slot)
             panel = Panel(old.buffer, old.spare, slot, upload, fills=fills)
+        if self._recorder and name and is_kept:
+            self._recorder.add_kept(number, panel, name)
+        elif self._recorder:
+            self._recorder.add_panel(number, panel, region, fragments)
         panels.popitem(last=False)
         panels[region] = panel
         return panel

@@ -5,10 +5,11 @@ import functools
 import gc
 import itertools
 import operator
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,6 +26,7 @@ from distgemm.runtime.messages import Compute, Copy, Reduce, TaskMessage
 from distgemm.runtime.worker.box_mover import BoxMover
 from distgemm.runtime.worker.compute_thread import ComputeThread
 from distgemm.runtime.worker.panel_exchange import PanelExchange
+from distgemm.runtime.worker.recording import Recording
 from distgemm.runtime.worker.reducer import Reducer
 from distgemm.runtime.worker.steps import Task
 from distgemm.runtime.worker.task_progress import StepClock, TaskProgress
@@ -187,10 +189,45 @@ class Pipeline:
             self._collections_due = _COLLECTIONS_AFTER_FAILURE
             raise
         finally:
-            with self._changed:
-                self._tasks.remove(running)
-                self._tasks_ended += 1
-                self._changed.notify_all()
+            self._end(running)
+
+    def replay(
+        self, job: str, recording_id: Hashable, run: Callable[[Recording, threading.Event], Usage]
+    ) -> Usage:
+        """Call `run` with a recording and a stop event, while no other task uses the memory.
+
+        Raises LookupError if one does, or if the recording has gone.
+        """
+        if self._turns is None:
+            return self._replay(job, recording_id, run)
+        with self._turns.taken(self, sys.maxsize, lambda: self._check_open(job)):  # it adds none
+            return self._replay(job, recording_id, run)
+
+    def _replay(
+        self, job: str, recording_id: Hashable, run: Callable[[Recording, threading.Event], Usage]
+    ) -> Usage:
+        with self._changed:
+            self._check_open(job)
+            if self._running:
+                raise LookupError("another job is running")
+            recording = self.memory.take_recorded(recording_id)
+            self._workspace, self._running = None, 1
+            self._tasks.add(running := _RunningTask(job))
+        try:
+            self.stages.exchange.begin_job()
+            return run(recording, running.stop)
+        except BaseException:
+            self._collections_due = _COLLECTIONS_AFTER_FAILURE
+            raise
+        finally:
+            self._leave()
+            self._end(running)
+
+    def _end(self, running: _RunningTask) -> None:
+        with self._changed:
+            self._tasks.remove(running)
+            self._tasks_ended += 1
+            self._changed.notify_all()
 
     def task_io(
         self, job: str, stop: threading.Event, permit: Callable[[], None] = _nothing
@@ -330,6 +367,12 @@ class Pipeline:
                 overflowed=self.stages.device_ops.overflowed,
                 recomputed=len(tile_writer.suspect_tiles),
             )
+            recording = task.recorder and task.recorder.recording(
+                workspace, hooks.tracer.flops, usage
+            )
+            if recording and self.memory.block:
+                self.memory.block.add_recording((message.recorded_as, runs[0].start), recording)
+                usage = replace(usage, recorded=True)
             return usage, sorted(tile_writer.suspect_tiles)
 
     def _state_of(self, message: Compute) -> _JobState:

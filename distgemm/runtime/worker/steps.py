@@ -20,6 +20,7 @@ from distgemm.ops.common.kernel import Step
 from distgemm.planning.op import Port
 from distgemm.runtime.messages import Compute
 from distgemm.runtime.worker.panel_loader import PanelLoader
+from distgemm.runtime.worker.recording import Recorder
 from distgemm.runtime.worker.task_progress import TaskProgress
 from distgemm.runtime.worker.tile_writer import Portion, Tile, TileWriter
 from distgemm.runtime.worker.tracing import Tracer
@@ -59,8 +60,9 @@ class Task:
         # Steps that needed an upload, each with the bytes uploaded up to and for it.
         self._waiting: deque[tuple[int, Future[LaunchedStep]]] = deque(maxlen=_MOST_STEPS_AHEAD)
         self._first_uploads: list[Transfer] = []  # the first step's uploads, until they are joined
+        self.recorder = None if message.recorded_as is None else Recorder(message, stages.backend)
         self._loader = PanelLoader(
-            stages, workspace, message, self._sources, tracer, not is_recheck
+            stages, workspace, message, self._sources, tracer, not is_recheck, self.recorder
         )
         if is_recheck:
             workspace.invalidate_panels()
@@ -153,6 +155,8 @@ class Task:
         panels = [
             None if box is None else self._fetch(i, box) for i, box in enumerate(work.regions)
         ]
+        if self.recorder:
+            self.recorder.add_step(work, panels, portion.tile.region, portion.array, kept)
         compute, started_bytes = self._stages.compute, self._loader.started_bytes
         # On a GPU, a launch that waits for no transfer takes less time than handing it over.
         is_quick = self._stages.backend.is_gpu and not started_bytes and (kept or not self._steps)

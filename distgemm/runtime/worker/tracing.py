@@ -60,6 +60,10 @@ class Tracer:
         except Exception:
             self._stop_recording()
 
+    @property
+    def is_recording(self) -> bool:
+        return self._time_of is not None
+
     def begin_interval(self, stream: Stream) -> StreamEvent | None:
         """Record the event at which an interval on the device starts, if tracing is on."""
         return stream.record_event() if self._time_of else None

@@ -20,11 +20,22 @@ from distgemm.core.dtypes import HostArray, for_dask
 from distgemm.core.errors import WorkerBroken
 from distgemm.core.events import HEARTBEAT_KEY, Reading
 from distgemm.core.geometry import Shape
-from distgemm.runtime.messages import BEGIN, FREE, LEAST_HOST_BYTES, Profile, Settings, topic_of
+from distgemm.runtime.messages import (
+    BEGIN,
+    DROP,
+    FREE,
+    IDLE_SECONDS,
+    LEAST_HOST_BYTES,
+    Profile,
+    Settings,
+    replay_socket_of,
+    topic_of,
+)
 from distgemm.runtime.worker import calibration, heap
 from distgemm.runtime.worker.attempts import Attempts
 from distgemm.runtime.worker.lease import Lease
 from distgemm.runtime.worker.pipeline import Pipeline
+from distgemm.runtime.worker.replay import ReplayServer
 from distgemm.runtime.worker.sensors import Sensors
 from distgemm.runtime.worker.transfers import size_staging
 from distgemm.runtime.worker.turns import Turns
@@ -36,7 +47,6 @@ from distgemm.transport.neighbours.group import Neighbours
 
 _log = logging.getLogger("distgemm")
 
-_IDLE_SECONDS = 10.0  # after which a worker frees its working memory
 _EXIT_DELAY_SECONDS = 1.0  # for the error of a broken worker to reach the scheduler
 
 
@@ -84,6 +94,15 @@ class WorkerContext:
             )
             cleanup.callback(self.attempts.close)
             cleanup.callback(self.pipeline.close)
+            with contextlib.suppress(OSError):  # without the socket, tasks only begin later
+                replay_server = ReplayServer(
+                    replay_socket_of(settings.engine, worker.address),
+                    self.pipeline,
+                    chunk_store,
+                    self.attempts.new_tracer,
+                    contexts.read_sensors,
+                )
+                cleanup.callback(replay_server.close)
             stages = self.pipeline.stages
             if settings.backend == "cpu":  # OpenMP keeps its count per thread
                 limits = stages.compute.submit(
@@ -131,7 +150,11 @@ class WorkerContext:
 
     def _on_message(self, kind: str, *arguments: Any) -> None:
         """Act on what the client has sent over its socket."""
-        actions: dict[str, Callable[..., None]] = {BEGIN: self.attempts.begin, FREE: self._free}
+        actions: dict[str, Callable[..., None]] = {
+            BEGIN: self.attempts.begin,
+            FREE: self._free,
+            DROP: self.chunk_store.drop,
+        }
         actions[kind](*arguments)
 
     def _free(self, token: str, keys: list[list[Any]]) -> None:
@@ -166,9 +189,9 @@ class WorkerContext:
 
     def _upkeep(self) -> None:
         """Until closed, free idle memory, and close this context if its client has gone."""
-        while not self._closed.wait(min(_IDLE_SECONDS / 2, self.lease.heartbeat_seconds)):
+        while not self._closed.wait(min(IDLE_SECONDS / 2, self.lease.heartbeat_seconds)):
             if self._contexts.gpu_fault is None:
-                self.pipeline.release_if_idle(_IDLE_SECONDS)
+                self.pipeline.release_if_idle(IDLE_SECONDS)
                 self.pipeline.memory.free_spares()
                 self.chunk_store.replicas.trim()
             self.pipeline.collect_garbage()

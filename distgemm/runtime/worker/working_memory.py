@@ -3,9 +3,9 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distgemm.backends.base import Array
 from distgemm.transport.chunk_store import ChunkStore
@@ -13,6 +13,7 @@ from distgemm.transport.chunk_store import ChunkStore
 SLACK = 1.05  # a block serves a job if it is at most this much too large
 _SPARE_SECONDS, _MOST_SPARES = 1.0, 8
 _MOST_VIEWS = 256  # of a block, that are remembered for the next job with the same slots
+_MOST_RECORDINGS = 32  # of a block
 
 
 class Block:
@@ -23,6 +24,14 @@ class Block:
         self.part: Callable[[int, int], Array] = lru_cache(_MOST_VIEWS)(
             lambda start, stop: array[start:stop]
         )
+        self.recordings: dict[
+            Hashable, Any
+        ] = {}  # of tasks whose slots lie in it, the oldest first
+
+    def add_recording(self, recording_id: Hashable, recording: object) -> None:
+        self.recordings[recording_id] = recording
+        if len(self.recordings) > _MOST_RECORDINGS:
+            del self.recordings[next(iter(self.recordings))]
 
 
 class _Spare(NamedTuple):
@@ -69,6 +78,18 @@ class WorkingMemory:
             allocate = partial(self._backend.allocate, needed_bytes)
             self.block = Block(self._chunk_store.allocating(allocate))
         return self.block
+
+    def take_recorded(self, recording_id: Hashable) -> Any:
+        """Do as `take` for the block that has a recording, and return that, or raise KeyError."""
+        with self._lock:
+            for at, spare in enumerate(self._spares):
+                if recording_id in spare.block.recordings:
+                    del self._spares[at]
+                    if self.block is not None:
+                        self._spares.append(_Spare(self.block, time.monotonic()))
+                    self.block = spare.block
+                    break
+        return (self.block.recordings if self.block else {})[recording_id]
 
     def free_spares(self, seconds: float = _SPARE_SECONDS) -> bool:
         """Free the earlier jobs' blocks that have been unused for so long. Returns whether any."""

@@ -23,7 +23,7 @@ from distgemm.transport.via.staging import StagingHandle
 class DeviceTransport(Transport):
     """A tensor on a GPU of the client's, for GPU workers on its host to which that has a path."""
 
-    name = "device"
+    name, is_served_by_client = "device", True
 
     export_id: int
     gpu: int

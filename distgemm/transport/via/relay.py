@@ -34,7 +34,7 @@ class RelayTransport(Transport):
     gets it from the client or from another host, keeps it, and serves it to its neighbours.
     """
 
-    name = "relay"
+    name, is_served_by_client = "relay", True
 
     export_id: int
     grain: Shape | None

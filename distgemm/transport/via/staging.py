@@ -17,7 +17,7 @@ from distgemm.transport.task_io import TaskIO
 class StagingTransport(Transport):
     """Any operand of the client's, for workers on its host."""
 
-    name = "staging"
+    name, is_served_by_client = "staging", True
 
     export_id: int
     grain: Shape | None

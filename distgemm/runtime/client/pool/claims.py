@@ -24,6 +24,7 @@ from distgemm.transport.chunk_store import Key
 from distgemm.transport.ipc_server import IpcServer
 
 _WAIT_SECONDS = 0.05  # a claim waits once or twice this long
+_MOST_TAKEN = 200  # keys, which fit into a replay's message
 
 
 class _Waiting(NamedTuple):
@@ -48,14 +49,35 @@ class Claims:
         self._link, self._ipc_server, self._pid = link, ipc_server, os.getpid()
         # Whoever pops an entry sees to it. A lock would not do, since finalizers pop too.
         self._waiting: dict[int, _Waiting] = {}
+        self._dropped: dict[int, _Waiting] = {}  # whose workers have not been told yet
+        self._holds_dropped_until = 0.0
         self._numbers, self._is_due_to_run = itertools.count(), False
 
-    def add(self, worker: str, token: str, sizes: Mapping[Key, int]) -> Claim:
-        """Return the claim to chunks, of so many bytes each, that a worker's context has made."""
-        claim, number = Claim(), next(self._numbers)
+    def add(self, claim: Claim, worker: str, token: str, sizes: Mapping[Key, int]) -> None:
+        """Have a claim keep chunks, of so many bytes each, that a worker's context has made."""
+        number = next(self._numbers)
         self._put(number, _Waiting(worker, token, sizes, claim.futures, time.monotonic()))
         weakref.finalize(claim, self._free, number).atexit = False
-        return claim
+
+    def take_dropped(self, token: str) -> list[Key]:
+        """Return chunks of a worker's context that are to be freed, for a replay to take along.
+
+        For a moment after this, the chunks that are dropped wait for the next replay too. A message
+        of their own would wake the worker's other threads just when that needs the GIL.
+        """
+        self._holds_dropped_until, keys = time.monotonic() + _WAIT_SECONDS, list[Key]()
+        for number, dropped in self._dropped.copy().items():
+            fits = len(keys) + len(dropped.sizes) <= _MOST_TAKEN
+            if dropped.token == token and fits and self._dropped.pop(number, None) is not None:
+                keys += dropped.sizes
+        return keys
+
+    def free_dropped(self) -> None:
+        """Tell the workers now to free the chunks that have been dropped."""
+        self._holds_dropped_until = 0.0
+        for number in self._dropped.copy():
+            if (dropped := self._dropped.pop(number, None)) is not None:
+                self._send_free(number, dropped)
 
     def hasten(self) -> None:
         """Have the scheduler told now of all that waits, without waiting for that."""
@@ -66,6 +88,9 @@ class Claims:
 
     def _put(self, number: int, waiting: _Waiting) -> None:
         self._waiting[number] = waiting
+        self._run_soon()
+
+    def _run_soon(self) -> None:
         if not self._is_due_to_run:
             self._is_due_to_run = True
             self._link.soon(self._run_later)
@@ -74,8 +99,15 @@ class Claims:
         """Free the chunks of a dropped claim, unless their futures have taken that over."""
         if os.getpid() != self._pid or (waiting := self._waiting.pop(number, None)) is None:
             return
-        if not self._ipc_server.send(waiting.worker, FREE, waiting.token, list(waiting.sizes)):
-            self._put(number, waiting)  # to be claimed, and released at once
+        if time.monotonic() < self._holds_dropped_until:
+            self._dropped[number] = waiting
+            self._run_soon()
+        else:
+            self._send_free(number, waiting)
+
+    def _send_free(self, number: int, dropped: _Waiting) -> None:
+        if not self._ipc_server.send(dropped.worker, FREE, dropped.token, list(dropped.sizes)):
+            self._put(number, dropped)  # to be claimed, and released at once
             self.hasten()
 
     def _run_later(self) -> None:
@@ -83,6 +115,7 @@ class Claims:
 
     def _run(self) -> None:
         self._is_due_to_run = False
+        self.free_dropped()
         waiting, latest = self._waiting.copy(), time.monotonic() - _WAIT_SECONDS
         if due := [number for number, x in waiting.items() if x.since <= latest]:
             self._link.start(self._announce(due))

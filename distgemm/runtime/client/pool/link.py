@@ -6,11 +6,12 @@ blame the cluster for the time that has passed.
 
 import asyncio
 import concurrent.futures
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
-from distributed import Client
+from distributed import Client, fire_and_forget
 
 from distgemm.core import dask_internals
 from distgemm.core.errors import BackendUnavailable
@@ -22,6 +23,7 @@ _DIRECT_SECONDS = 3.0  # to reach a worker, before going through the scheduler
 _LISTED_SECONDS = 1.0  # how often the scheduler is asked about a worker that is slow to answer
 _SETTLE_SECONDS = 1.0
 _SUBMIT_SECONDS = 5.0  # how long Dask may take to send a graph
+_SIGN_OF_WORK_SECONDS = 1.0
 
 
 def background_task(coroutine: Awaitable[T]) -> "asyncio.Future[T]":
@@ -76,6 +78,21 @@ class Link:
         self.waiters.add(waiter := asyncio.ensure_future(coroutine))
         waiter.add_done_callback(self.waiters.discard)
         return waiter
+
+    def show_work(self) -> None:
+        """Give Dask an empty task if it has had none for a while, or it would think itself idle.
+
+        Call it for work that has bypassed Dask.
+        """
+
+        def submit() -> None:
+            if self.client.status == "running":
+                key = f"distgemm_short_jobs-{secrets.token_hex(8)}"
+                fire_and_forget(self.client.submit(int, key=key))
+
+        if time.monotonic() - self.submitted_at > _SIGN_OF_WORK_SECONDS:
+            self.submitted_at = time.monotonic()
+            self.soon(submit)
 
     async def settle(self) -> None:
         """Give the started tasks a moment: Dask warns if workers go while it fetches a result."""

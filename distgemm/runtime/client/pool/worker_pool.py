@@ -22,6 +22,7 @@ from distgemm.runtime.client.pool.claims import Claims
 from distgemm.runtime.client.pool.config import EngineConfig
 from distgemm.runtime.client.pool.link import Link
 from distgemm.runtime.client.pool.membership import Membership
+from distgemm.runtime.client.pool.recorded_rounds import RecordedRounds
 from distgemm.runtime.client.pool.supervisor import Supervisor
 from distgemm.runtime.client.pool.worker_setup import WorkerSetup
 from distgemm.runtime.client.resident.budget import Budget
@@ -48,6 +49,7 @@ class WorkerPool:
         self.ipc_server = IpcServer()
         self.budget = Budget(config.memory_bytes)
         self.claims = Claims(self.link, self.ipc_server)
+        self.recorded_rounds = RecordedRounds(self.engine)
         self.membership = Membership(config.backend)
         shared = (config, dedicated, self.link, self.ipc_server, self.membership)
         self.supervisor = Supervisor(*shared)
@@ -193,6 +195,7 @@ class WorkerPool:
             self.link.call(self.link.settle())
             self.setup.undo()
         self.supervisor.heartbeat.close()
+        self.recorded_rounds.close()
         self.ipc_server.close()
 
     def _direct_rate(self, members: Collection[str], rates: Rates) -> float:
