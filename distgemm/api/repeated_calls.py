@@ -8,7 +8,7 @@ the job counts on the replay only if it arrives at the very same request.
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from distgemm.api.request import are_plain
+from distgemm.api.request import PLAIN_TYPES, are_plain
 from distgemm.api.resident import Resident, name_and_form_of
 from distgemm.runtime.client.pool.recorded_rounds import RecordedRound, ReplayRequest
 
@@ -31,7 +31,7 @@ def describe(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
             if (stored := name_and_form_of(value)) is None:
                 return None
             key.append((names.setdefault(stored[0], len(names)), stored[1]))
-        elif value is None or are_plain([value]):
+        elif type(value) in PLAIN_TYPES or are_plain([value]):
             key.append(value)
         else:
             return None

@@ -41,7 +41,7 @@ from distgemm.planning.composite import Composite
 from distgemm.planning.op import Op, Port
 from distgemm.planning.plan import MOST_TASKS
 
-_PLAIN_TYPES = frozenset([type(None), bool, int, float, complex, str])
+PLAIN_TYPES = frozenset([type(None), bool, int, float, complex, str])
 _MOST_READ_BYTES = 64 * MiB  # of an operand whose values decide the `Op`, which refuses any larger
 
 
@@ -306,7 +306,7 @@ def _fields_of(spec: Any) -> Hashable:
 
 def are_plain(values: Iterable[object]) -> bool:
     """Whether the `repr` of these values says all there is to know of them."""
-    return all(type(x) in _PLAIN_TYPES or (type(x) is tuple and are_plain(x)) for x in values)
+    return all(type(x) in PLAIN_TYPES or (type(x) is tuple and are_plain(x)) for x in values)
 
 
 def _for_aliases(

@@ -42,6 +42,9 @@ class StreamEvent(Protocol):
     def wait(self) -> None:
         """Block until the stream has finished the work before this event."""
 
+    def spin(self) -> None:
+        """Do as `wait`, but keep the core and its caches awake for what follows."""
+
     def is_reached(self) -> bool:
         """Whether the stream has finished the work before this event."""
 

@@ -244,6 +244,17 @@ def get_data(worker: Any, key: Any) -> Any:
     return worker.data.get(key)
 
 
+def call_when_awake(loop: asyncio.AbstractEventLoop, function: Callable[[], None]) -> None:
+    """Do as `call_soon_threadsafe` without waking the loop, which would then want the GIL.
+
+    The function runs before anything that arrives later. Only asyncio's own loop allows this.
+    """
+    if isinstance(loop, asyncio.BaseEventLoop) and not loop.get_debug():
+        loop.call_soon(function)  # which there only appends to a deque
+    else:
+        loop.call_soon_threadsafe(function)
+
+
 def put_data(worker: Any, key: Any, value: Any) -> None:
     """Store a value on the worker, without telling the scheduler. See `announce_data`."""
     worker.update_data({key: value})

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Coroutine, Sequence
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -84,8 +85,7 @@ class ChunkStore:
 
         def add() -> None:
             try:
-                self._touch()
-                dask_internals.put_data(self._worker, key, chunk)
+                self._add(key, chunk)
             finally:
                 stored.set_result(None)
 
@@ -93,6 +93,16 @@ class ChunkStore:
         previous, self._storing = self._storing, stored
         if previous and not previous.done():  # storing may spill others, and must then slow the job
             self._finish(previous, stop)
+
+    def keep_quietly(self, key: Key, chunk: DeviceChunk) -> None:
+        """Do as `keep`, but leave Dask's work on the chunk until `wake` or its next message."""
+        self._unspilled[key] = chunk
+        dask_internals.call_when_awake(self._loop, partial(self._add, key, chunk))
+
+    def wake(self) -> None:
+        """Have Dask take in the chunks that were kept quietly."""
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(lambda: None)
 
     def allocating(self, allocate: Callable[[], T]) -> T:
         """Return `allocate()`. On a full device, free what costs least to have again, and retry.
@@ -162,6 +172,10 @@ class ChunkStore:
 
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(free)
+
+    def _add(self, key: Key, chunk: DeviceChunk) -> None:
+        self._touch()
+        dask_internals.put_data(self._worker, key, chunk)
 
     def _touch(self) -> None:
         """Look the used chunks up, since Dask spills the least recently used first."""

@@ -6,8 +6,10 @@ its own user.
 
 import contextlib
 import os
+import select
 import socket
 import struct
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -86,6 +88,23 @@ def receive(connection: socket.socket) -> tuple[list[Any], int | None]:
     if not data:
         raise ConnectionError("the other end has closed the connection")
     return msgpack.unpackb(data), descriptors[0] if descriptors else None
+
+
+def receive_within(connection: socket.socket, seconds: float, spins: bool) -> list[Any] | None:
+    """Wait so long for a message without a file descriptor, and return it or None.
+
+    If it `spins`, it keeps its core awake, which takes the message in about 0.1 ms sooner.
+    """
+    arrivals, deadline = select.poll(), time.monotonic() + seconds
+    arrivals.register(connection, select.POLLIN)
+    while not arrivals.poll(0 if spins else 1000 * seconds):
+        if time.monotonic() >= deadline:
+            return None
+        os.sched_yield()  # the other process may have been woken on this very core
+    if not (data := connection.recv(_LONGEST_MESSAGE_BYTES)):
+        raise ConnectionError("the other end has closed the connection")
+    message: list[Any] = msgpack.unpackb(data)
+    return message
 
 
 def in_messages(region: Region) -> Iterator[Box]:

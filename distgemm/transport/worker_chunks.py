@@ -207,6 +207,7 @@ class KeptChunksRef:
     name: str
     chunks: Chunks
     transposed: bool = False
+    is_quiet: bool = False  # whether they are stored by `ChunkStore.keep_quietly`
 
     @property
     def form(self) -> Hashable:
@@ -239,7 +240,10 @@ class _KeptChunksHandle(OperandHandle):
     def commit_chunk(self, box: Box) -> None:
         ref, chunk_store = self._ref, self._task_io.chunk_store
         key = chunk_key(ref.name, ref.chunks.number(box), chunk_store.address)
-        chunk_store.keep(key, self._uncommitted.pop(box), self._task_io.stop)
+        if self._ref.is_quiet:
+            chunk_store.keep_quietly(key, self._uncommitted.pop(box))
+        else:
+            chunk_store.keep(key, self._uncommitted.pop(box), self._task_io.stop)
 
     def close(self) -> None:
         self._uncommitted.clear()

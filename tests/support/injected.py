@@ -7,11 +7,12 @@ import threading
 import time
 
 import numpy as np
+from distributed import Worker
 
 from distgemm.backends.registry import open_backend
 from distgemm.ops.common.kernel import KernelContext
 from distgemm.ops.registry import make_kernel
-from distgemm.runtime.worker import workspace
+from distgemm.runtime.worker import replay, workspace
 from distgemm.runtime.worker.transfers import Channel
 from distgemm.transport.neighbours import probe
 from distgemm.transport.neighbours.link import Link
@@ -40,6 +41,35 @@ def after_last_steps(fault, times, *arguments):
         return kernel
 
     workspace.make_kernel = faulty_kernel
+    forget_recordings()
+
+
+def forget_recordings():
+    """Have the next jobs make their kernels anew, with or without a fault."""
+    for worker in Worker._instances:
+        for context in list(worker.extensions.get("distgemm", {}).values()):
+            memory = context.pipeline.memory
+            for block in filter(None, [memory.block, *(x.block for x in memory._spares.copy())]):
+                block.recordings.clear()
+
+
+def in_replays(fault, *arguments):
+    """Call `fault(None, *arguments)` in the next replay, once its kernels have been queued."""
+    finish = replay._Replay.finish
+
+    def faulty_finish(*own):
+        replay._Replay.finish = finish
+        _state["struck"] += 1
+        fault(None, *arguments)
+        return finish(*own)
+
+    _state["undo"].append((replay._Replay, "finish", finish))
+    replay._Replay.finish = faulty_finish
+
+
+def signal_self(tile, number):
+    os.kill(os.getpid(), number)
+    time.sleep(1)  # another thread may get it
 
 
 def add_to_totals(times, amount):
@@ -63,6 +93,7 @@ def restore():
     while _state["undo"]:
         setattr(*_state["undo"].pop())
     workspace.make_kernel = make_kernel
+    forget_recordings()
     _state["hoard"].clear()
     struck, _state["struck"] = _state["struck"], 0
     return struck

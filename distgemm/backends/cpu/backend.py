@@ -33,6 +33,9 @@ class CpuEvent:
     def wait(self) -> None:
         pass
 
+    def spin(self) -> None:
+        pass
+
     def is_reached(self) -> bool:
         return True
 

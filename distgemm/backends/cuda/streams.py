@@ -1,5 +1,6 @@
 """CUDA streams and events, and strided copies by the copy engines."""
 
+import ctypes
 from functools import cache
 
 import cupy
@@ -13,6 +14,8 @@ from distgemm.backends.cuda.launch import THREADS
 from distgemm.backends.cuda.memory import pitched
 from distgemm.core.regions import Region
 
+_yield_core = ctypes.CDLL(None).sched_yield  # unlike that of `os`, this always frees the GIL
+
 
 class CudaEvent:
     """A `StreamEvent` whose CUDA event goes back to the driver's spares when it is dropped."""
@@ -22,6 +25,10 @@ class CudaEvent:
 
     def wait(self) -> None:
         self._driver.wait(self.handle)
+
+    def spin(self) -> None:
+        while not self._driver.is_reached(self.handle):
+            _yield_core()
 
     def is_reached(self) -> bool:
         return self._driver.is_reached(self.handle)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import queue
-import time
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -81,11 +80,10 @@ class Dispatch:
     def _submit_if_due(self, attempt: Attempt) -> None:
         if attempt.number in self.in_flight:
             self._submit(attempt)
-        elif not self._pool.supervisor.closing:
+        else:
             self._pool.link.show_work()
 
     def _submit(self, attempt: Attempt) -> None:
-        self._pool.link.submitted_at = time.monotonic()
         attempt.waiter = self._pool.link.start(self._await(attempt))
         self._watch(attempt, attempt.waiter, overdue=False)
 

@@ -10,7 +10,6 @@ again, and gives its chunks new names.
 
 import contextlib
 import itertools
-import select
 import socket
 import time
 from collections.abc import Callable, Mapping
@@ -68,10 +67,9 @@ class Replays:
         """Return `do()`, whose rounds may be replayed. `check` raises if the job is cancelled."""
         self._check = check
         with contextlib.suppress(NotReplayed), contextlib.closing(self):
-            result = do()
-            self.wait()
-            return result
-        self._has_failed, self._has_run, result = True, False, None  # type: ignore[assignment]
+            return self._waited_for(do())
+        # The chunks get other names from here on, which no later job would give them.
+        self._has_failed, self._has_run, self.first_request = True, True, None
         return do()
 
     def run(self, round_: Round, emit: Listener, drive: Callable[[], None]) -> None:
@@ -137,6 +135,10 @@ class Replays:
                 self._pool.ipc_server.send(task.worker, DROP, sink)
         self._sent, self._emits, self._claims = [], [], []
 
+    def _waited_for(self, result: T) -> T:
+        self.wait()
+        return result
+
     def _is_ready(self, recorded: RecordedRound) -> bool:
         """Whether a round's workers are likely to replay it at once."""
         is_occupied = self._pool.supervisor.is_occupied
@@ -165,7 +167,7 @@ class Replays:
             except NotReplayed:
                 self.close()
                 return False
-        elif not all(isinstance(source, str) for source in request.sources):
+        elif not request.is_on_workers:
             self.wait()  # the client serves its arrays only for as long as the round runs
         for task, worker, profile, _ in recorded.tasks:
             round_.done[task], round_.tokens[worker] = worker, profile.token
@@ -191,21 +193,23 @@ class Replays:
         """Return each task that has been sent, with its usage and the time of its answer."""
         if len(self._emits) < len(self._sent):
             raise NotReplayed
+        # Spinning would slow a CPU worker, and the threads that serve the client's arrays.
+        spins = self._pool.backend == "cuda" and all(x.is_on_workers for x in self._sent)
         return [
-            (emit, task, self._receive(task), time.monotonic())
+            (emit, task, self._receive(task, spins), time.monotonic())
             for request, emit in zip(self._sent, self._emits, strict=True)
             for task in request.recorded.tasks
         ]
 
-    def _receive(self, task: RecordedTask) -> Usage:
-        connection, arrivals = self._connections.get(task.profile.token), select.poll()
+    def _receive(self, task: RecordedTask, spins: bool) -> Usage:
+        connection = self._connections.get(task.profile.token)
         if connection is None or self._check is None:
             raise NotReplayed
-        arrivals.register(connection, select.POLLIN)
         for _ in range(round(_PATIENCE_SECONDS / _POLL_SECONDS)):
             self._check()
-            if arrivals.poll(1000 * _POLL_SECONDS):
-                if values := wire.receive(connection)[0]:
-                    return Usage(*values)
+            if values := wire.receive_within(connection, _POLL_SECONDS, spins):
+                return Usage(*values)
+            if values is not None:  # it has declined
                 break
+            spins = False
         raise NotReplayed

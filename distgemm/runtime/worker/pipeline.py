@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from distgemm.backends.cpu.backend import CpuBackend
 from distgemm.core.errors import DistgemmError, JobCancelled, WorkerUnfit
@@ -45,6 +45,8 @@ from distgemm.transport.mailbox import Mailbox
 from distgemm.transport.neighbours.group import Neighbours
 from distgemm.transport.task_io import TaskIO
 from distgemm.transport.via.neighbour import DirectTransport
+
+T = TypeVar("T")
 
 _REMEMBERED_CANCELLED, _REMEMBERED_STATES = 1024, 64  # jobs
 _SHRINKAGE = 0.75  # of a job's memory limit, each time that memory runs out
@@ -192,8 +194,8 @@ class Pipeline:
             self._end(running)
 
     def replay(
-        self, job: str, recording_id: Hashable, run: Callable[[Recording, threading.Event], Usage]
-    ) -> Usage:
+        self, job: str, recording_id: Hashable, run: Callable[[Recording, threading.Event], T]
+    ) -> T:
         """Call `run` with a recording and a stop event, while no other task uses the memory.
 
         Raises LookupError if one does, or if the recording has gone.
@@ -204,8 +206,8 @@ class Pipeline:
             return self._replay(job, recording_id, run)
 
     def _replay(
-        self, job: str, recording_id: Hashable, run: Callable[[Recording, threading.Event], Usage]
-    ) -> Usage:
+        self, job: str, recording_id: Hashable, run: Callable[[Recording, threading.Event], T]
+    ) -> T:
         with self._changed:
             self._check_open(job)
             if self._running:

@@ -39,6 +39,8 @@ from distgemm.transport.worker_chunks import KeptChunksRef, chunk_key
 
 _log = logging.getLogger("distgemm")
 
+_LOOP_SECONDS = 0.002  # in which a loop's next request is expected
+
 
 class ReplayServer:
     """A worker's socket for replays. Each connection's thread does its requests one by one.
@@ -60,9 +62,13 @@ class ReplayServer:
         self.close = Listener(address, self._serve, "distgemm-replay").close
 
     def _serve(self, connection: socket.socket) -> None:
+        is_gpu = self._chunk_store.backend.is_gpu  # a CPU worker needs its cores
         with contextlib.suppress(OSError), connection:
             while True:
-                self._answer(connection, *wire.receive(connection)[0])
+                if (request := wire.receive_within(connection, _LOOP_SECONDS, is_gpu)) is None:
+                    self._chunk_store.wake()
+                    request = wire.receive(connection)[0]
+                self._answer(connection, *request)
 
     def _answer(
         self,
@@ -75,33 +81,30 @@ class ReplayServer:
     ) -> None:
         """Replay a task, and free the `dropped` chunks while its kernels run."""
 
-        def run(recording: Recording, stop: threading.Event) -> Usage:
+        def run(recording: Recording, stop: threading.Event) -> None:
             task_io = self._pipeline.task_io(job, stop)
             replay = _Replay(self._pipeline.stages, recording, task_io, self._new_tracer())
             with contextlib.closing(replay):
                 replay.launch(sources, sink)
                 self._free(dropped)
-                return replay.finish(self._read_sensors)
+                wire.send(connection, list(vars(replay.finish(self._read_sensors)).values()))
 
-        is_reported = False
         try:
-            usage = self._pipeline.replay(job, tuple(recording_id), run)
+            self._pipeline.replay(job, tuple(recording_id), run)
         except Exception:
-            _log.debug("a task is not replayed", exc_info=True)
-            wire.send(connection, [])
-        else:
-            wire.send(connection, list(vars(usage).values()))
-            is_reported = True
-        finally:
+            _log.debug("a task is not replayed, or not reported", exc_info=True)
             self._free(dropped)
-            if isinstance(sink, str) and not is_reported:
+            if isinstance(sink, str):
                 self._chunk_store.drop(sink)
+            wire.send(connection, [])
 
     def _free(self, keys: list[list[Any]]) -> None:
-        """Free the chunks in a list, and empty it."""
+        """Have Dask take in the last results and free the chunks in a list, and empty that."""
         if keys:
             self._chunk_store.free(list(map(tuple, keys)))
             keys.clear()
+        else:
+            self._chunk_store.wake()
 
 
 class _Replay:
@@ -134,15 +137,17 @@ class _Replay:
         recording, tracer, sink = self._recording, self._tracer, self._sink
         reading, kernel_seconds = read_sensors() if tracer.is_recording else Reading(), 0.0
         self._task_io.chunk_store.used(self._chunks)
+        tracer.flops = recording.flops
         for recorded, start, end in self._launched:
-            end.wait()
+            end.spin()
             if recorded.slot is not None:
                 self._download(recorded)
             elif recorded.step.last:
                 sink.commit_chunk(recorded.tile)
             kernel_seconds += end.seconds_since(start)
             tracer.add_device(Stage.COMPUTE, start, end)
-        self._has_ended, tracer.flops = True, recording.flops
+        self._has_ended = True
+        self.close()
         traffic = sum((transfer.traffic for transfer in self._transfers), NO_TRAFFIC)
         return Usage(
             kernel_seconds,
@@ -165,9 +170,8 @@ class _Replay:
                 transfer.settle()
             with contextlib.suppress(Exception):  # the usual run finds a broken device
                 self._backend.synchronize()
-        with contextlib.ExitStack() as closing:
-            for handle in self._handles:
-                closing.callback(handle.close)
+        while self._handles:
+            self._handles.pop().close()
 
     def _open(self, pickled: bytes) -> OperandHandle:
         self._handles.append(pickle.loads(pickled).open(self._task_io))
@@ -180,7 +184,9 @@ class _Replay:
         if isinstance(sink, bytes):
             return self._open(sink)
         assert isinstance(recorded, KeptChunksRef)
-        return KeptChunksRef(sink, recorded.chunks, recorded.transposed).open(self._task_io)
+        return KeptChunksRef(sink, recorded.chunks, recorded.transposed, is_quiet=True).open(
+            self._task_io
+        )
 
     def _launch_steps(self) -> None:
         device_ops, kernel = self._stages.device_ops, self._recording.kernel

@@ -303,6 +303,8 @@ class Channel:
         if self._upload and after is None and len(self._prompt) < _MOST_PROMPT_COPIES:
             future = _EndedByWaiter(partial(finish, handle.begin_read_on_device(region, array)))
             self._prompt.add(future)
+        elif not self._upload and after is None:  # its caller has waited, and waits for this too
+            future = _EndedByWaiter(run)
         else:
             future = self._pool.submit(run)
         traffic = Traffic(array.nbytes, direct_bytes=array.nbytes if self._upload else 0)

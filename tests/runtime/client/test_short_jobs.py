@@ -10,7 +10,7 @@ import distgemm as dg
 from distgemm.api.engine import session_of
 from distgemm.api.request import make_request
 from distgemm.runtime.client import dispatch
-from distgemm.runtime.client.pool import claims
+from distgemm.runtime.client.pool import claims, link
 from tests.support import assert_product, held, random, wait_until
 
 ONES = np.ones((8, 8), "f4")
@@ -86,18 +86,15 @@ def test_a_forked_child_that_drops_its_copy_frees_nothing(limited, monkeypatch):
 
 def test_short_jobs_give_dask_just_enough_tasks_to_show_that_it_is_in_use(limited, monkeypatch):
     monkeypatch.setattr(dispatch, "_HEAD_START_SECONDS", 1.0)
-    monkeypatch.setattr(dispatch, "_SIGN_OF_WORK_SECONDS", 60)
-    engine, submitted, submit = limited(), [], dispatch.Dispatch._submit
-    session_of(engine).pool.link.submitted_at = -np.inf
-    monkeypatch.setattr(
-        dispatch.Dispatch,
-        "_submit",
-        lambda self, x: submitted.append(self._pool.engine) or submit(self, x),
-    )
+    engine, submitted = limited(), []
+    engine.matmul(ONES, ONES)  # which may have to compile
+    time.sleep(2.2)
+    monkeypatch.setattr(link, "fire_and_forget", submitted.append)
+    monkeypatch.setattr(dispatch.Dispatch, "_submit", lambda _, attempt: submitted.append(attempt))
     for _ in range(5):
         assert_product(engine.matmul(ONES, ONES), ONES, ONES)
-    time.sleep(1.2)
-    assert submitted.count(session_of(engine).id) == 1
+    wait_until(lambda: submitted, 10)
+    assert [future.result(10) for future in submitted] == [0]
 
 
 def memory_of(engine):

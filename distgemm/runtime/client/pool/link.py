@@ -23,7 +23,7 @@ _DIRECT_SECONDS = 3.0  # to reach a worker, before going through the scheduler
 _LISTED_SECONDS = 1.0  # how often the scheduler is asked about a worker that is slow to answer
 _SETTLE_SECONDS = 1.0
 _SUBMIT_SECONDS = 5.0  # how long Dask may take to send a graph
-_SIGN_OF_WORK_SECONDS = 1.0
+_SIGN_OF_WORK_SECONDS = 1.0  # how often Dask gets an empty task while short jobs run
 
 
 def background_task(coroutine: Awaitable[T]) -> "asyncio.Future[T]":
@@ -42,7 +42,7 @@ class Link:
     def __init__(self, client: Client, engine: str, patience_seconds: float) -> None:
         self.client: Any = client
         self.waiters: set[asyncio.Task[None]] = set()  # what `start` has begun, until it ends
-        self.submitted_at = 0.0  # when the engine last gave Dask a task
+        self.is_closing = self._will_show_work = False
         self.behind_scheduler: dict[str, bool] = {}  # by worker: whether it is closed to this host
         self.engine, self._patience_seconds = engine, patience_seconds
         self._stalled_until = 0.0  # until then calls fail at once, so that cleanup is not slow too
@@ -80,19 +80,17 @@ class Link:
         return waiter
 
     def show_work(self) -> None:
-        """Give Dask an empty task if it has had none for a while, or it would think itself idle.
-
-        Call it for work that has bypassed Dask.
-        """
+        """Have Dask get an empty task soon. Work that bypasses it would leave it seeming idle."""
 
         def submit() -> None:
-            if self.client.status == "running":
+            self._will_show_work = False
+            if self.client.status == "running" and not self.is_closing:
                 key = f"distgemm_short_jobs-{secrets.token_hex(8)}"
                 fire_and_forget(self.client.submit(int, key=key))
 
-        if time.monotonic() - self.submitted_at > _SIGN_OF_WORK_SECONDS:
-            self.submitted_at = time.monotonic()
-            self.soon(submit)
+        if not self._will_show_work:
+            self._will_show_work = True
+            self.soon(lambda: asyncio.get_running_loop().call_later(_SIGN_OF_WORK_SECONDS, submit))
 
     async def settle(self) -> None:
         """Give the started tasks a moment: Dask warns if workers go while it fetches a result."""

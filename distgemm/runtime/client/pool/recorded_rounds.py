@@ -54,6 +54,11 @@ class ReplayRequest(NamedTuple):
     sources: Sequence[ReplayOperand]
     sink: ReplayOperand
 
+    @property
+    def is_on_workers(self) -> bool:
+        """Whether the replay needs nothing of the client's."""
+        return bytes not in map(type, (*self.sources, self.sink))
+
     @classmethod
     def of(cls, round_: Round, recorded: RecordedRound) -> "ReplayRequest":
         message = round_.batches[0].message
