@@ -121,6 +121,24 @@ class Trial:
         _send(victims, signal.SIGCONT)
         return result
 
+    def strike_a_loop(self) -> object:
+        """Kill or freeze the worker that replays a loop of short jobs, and then run the job."""
+        values, number = self.rng.random((40, 40)), pick(self.rng, [signal.SIGKILL, signal.SIGSTOP])
+        with self.engine.put(values) as a:
+            expected = (a @ a @ a).get().tobytes()
+            victims = [psutil.Process(self.processes[a._chunk_refs().ref.holder(0)])]
+            strike = threading.Timer(self.rng.uniform(0.01, 0.1), _send, (victims, number))
+            waking = threading.Timer(self.rng.uniform(0.2, 3), _send, (victims, signal.SIGCONT))
+            strike.start()
+            waking.start()
+            results = []
+            while not strike.finished.is_set():
+                results = [*results[-2:], a @ a @ a]
+            assert all(x.get().tobytes() == expected for x in [*results, a @ a @ a])
+        waking.join()
+        staffed(self.engine, WORKERS)
+        return self.work.run(self.engine, **self.options)
+
     def flip_bits(self) -> object:
         return self._within(injected.flip, -2)
 
@@ -192,7 +210,7 @@ class Trial:
 
 
 FAULTS = ["kill_worker", "kill_workers", "freeze_worker", "flip_bits", "fail_kernels", "cancel"]
-FAULTS += ["run_out_of_memory", "stop_and_resume", "kill_client"]
+FAULTS += ["run_out_of_memory", "stop_and_resume", "kill_client", "strike_a_loop"]
 FAULTS += ["break_context"] * (BACKEND == "cuda")
 
 

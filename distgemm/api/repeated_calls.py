@@ -27,7 +27,7 @@ def describe(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
     key: list[Hashable] = [name, *keywords]
     names: dict[str, int] = {}
     for value in (*arguments, *keywords.values()):
-        if isinstance(value, Resident):
+        if type(value) is Resident:
             if (stored := name_and_form_of(value)) is None:
                 return None
             key.append((names.setdefault(stored[0], len(names)), stored[1]))

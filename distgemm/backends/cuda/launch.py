@@ -24,6 +24,7 @@ from distgemm.core.geometry import Shape, broadcast_strides, ceil_div, coalesce
 THREADS = 256
 MOST_AXES, _ELEMENTWISE_RUN = 32, 4  # as in elementwise.cu
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(dtypes.SUPPORTED)}  # `enum Type`
+_ACTIVATIONS = (None, *Activation)
 
 
 class Walk(NamedTuple):
@@ -118,7 +119,7 @@ def type_of(array: Array) -> int:
 
 def activation_number(activation: Activation | None) -> int:
     """Return the value of `enum Activation` in activations.cuh."""
-    return (None, *Activation).index(activation)
+    return _ACTIVATIONS.index(activation)
 
 
 def activation_macros(activation: Activation | None) -> dict[str, int]:

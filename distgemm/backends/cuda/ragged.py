@@ -4,13 +4,17 @@ It is slow at those whose rows end within a 16-byte word, and has none of our ac
 """
 
 import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 from distgemm.backends.arguments import Activation
 from distgemm.backends.base import Array
 from distgemm.backends.cuda import launch, tiles
 from distgemm.backends.cuda.streams import DualStream
 from distgemm.core import dtypes
-from distgemm.core.geometry import batches, ceil_div, offsets, round_up
+from distgemm.core.dtypes import DType
+from distgemm.core.geometry import Shape, Strided, batches, ceil_div, offsets, round_up
 
 _ROWS, _CHUNK, _WORD_BYTES = 128, 64, 16
 _FEWEST_OUTPUTS = 16 * _ROWS * tiles.COLUMNS  # for fewer, cuBLAS's split of the sum wins
@@ -74,31 +78,44 @@ def _run(
     epilogue: bytes,
 ) -> None:
     """Launch ragged.cu for an `out` with contiguous rows. `epilogue` ends its arguments."""
-    (rows, columns), terms, arrays = out.shape[-2:], a.shape[-1], (out, a, b)
-    loops, (count, batch_strides) = batches(out.shape[:-2], [(x.shape, x.strides) for x in arrays])
-    target = tiles.Output(
-        (count, batch_strides[0]),
-        (rows, out.strides[-2]),
-        (1, 0),
-        (columns, out.itemsize),
-        out.dtype,
-    )
-    macros = {
-        "FACTOR": launch.type_of(a),
-        "TM": _ROWS,
-        "LEFT_BY_TERM": a.strides[-2] == a.itemsize,
-        "RIGHT_BY_TERM": b.strides[-1] == b.itemsize,
-        **epilogue_macros,
-    }
-    left, right = (
-        (stride, max(x.strides[-2:])) for stride, x in zip(batch_strides[1:], (a, b), strict=True)
-    )
+    layouts = ((out.shape, out.strides), (a.shape, a.strides), (b.shape, b.strides))
+    loops, target, macros, left, right = _launch_for(layouts, out.dtype, a.dtype)
+    macros, terms = macros | epilogue_macros, a.shape[-1]
     chunks = range(ceil_div(terms, _CHUNK))
-    for out_at, a_at, b_at in offsets(loops, tuple(map(launch.address, arrays))):
+    for out_at, a_at, b_at in offsets(loops, (out.data.ptr, a.data.ptr, b.data.ptr)):
         arguments = _FACTORS.pack(a_at, *left, b_at, *right, terms) + epilogue
         tiles.run(
             stream, "ragged.cu", "product", macros, target, out_at, chunks, arguments, add=add
         )
+
+
+class _Launch(NamedTuple):
+    """The launches of ragged.cu for a product, apart from their addresses."""
+
+    loops: Sequence[tuple[int, Shape]]  # the batch axes that take a launch for each index
+    target: tiles.Output
+    macros: dict[str, int]
+    left: Shape  # the strides of a factor's matrices and lines
+    right: Shape
+
+
+@lru_cache(maxsize=1024)
+def _launch_for(layouts: tuple[tuple[Shape, Shape], ...], result: DType, factor: DType) -> _Launch:
+    """`layouts` has the shape and the strides of the result and of each factor."""
+    out, a, b = (Strided(*layout) for layout in layouts)
+    rows, columns = out.shape[-2:]
+    loops, (count, (between, *strides)) = batches(out.shape[:-2], [out, a, b])
+    target = tiles.Output(
+        (count, between), (rows, out.strides[-2]), (1, 0), (columns, result.itemsize), result
+    )
+    macros = {
+        "FACTOR": launch.type_number(factor),
+        "TM": _ROWS,
+        "LEFT_BY_TERM": a.strides[-2] == factor.itemsize,
+        "RIGHT_BY_TERM": b.strides[-1] == factor.itemsize,
+    }
+    left, right = ((n, max(x.strides[-2:])) for n, x in zip(strides, (a, b), strict=True))
+    return _Launch(loops, target, macros, left, right)
 
 
 def _line_bytes(x: Array) -> int:

@@ -65,8 +65,8 @@ def run(
 
 def lines_start_on_words(*factors: Array) -> bool:
     """Whether matrices.cuh can read these factors, whose contiguous lines must be aligned."""
-    starts = (n for x in factors for n in (x.data.ptr, *launch.strides_of(x, x.ndim)))
-    return not any(n % _WORD_BYTES for n in starts if n != factors[0].itemsize)
+    starts = [n for x in factors for n in (x.data.ptr, *launch.strides_of(x, x.ndim))]
+    return not math.gcd(*{*starts} - {factors[0].itemsize}) % _WORD_BYTES
 
 
 @cache

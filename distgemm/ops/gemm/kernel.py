@@ -1,9 +1,10 @@
 """One step of a batched product: convert the panels, multiply, add up, and finish the tile."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from distgemm.backends.base import Array
-from distgemm.core.geometry import is_transposed
+from distgemm.core.geometry import Shape, is_transposed
 from distgemm.ops.common.kernel import EvenSteps, KernelContext, Step
 from distgemm.ops.common.multiplier import Multiplier
 from distgemm.ops.gemm.emulator import Emulator
@@ -75,11 +76,16 @@ class GemmKernel(EvenSteps):
 
 def arranged(op: Gemm, port: Port, array: Array) -> Array:
     """Return a view of `array` with every batch axis, then (M, K), (N, K) or (M, N) by its role."""
-    m = len(op.space) - 2
+    new_axes, order = _arrangement(len(op.space) - 2, port.role, port.axes)
+    widened = array[new_axes] if new_axes else array
+    return widened if order is None else widened.transpose(order)
+
+
+@lru_cache(maxsize=256)
+def _arrangement(m: int, role: Role, axes: Shape) -> tuple[tuple[None, ...], Shape | None]:
+    """Return the axes to add in front of a port's, and any new order, with `m` batch axes."""
     matrix = {Role.LEFT: (m, m + 2), Role.RIGHT: (m + 1, m + 2), Role.TILE: (m, m + 1)}
-    wanted = (*range(m), *matrix[port.role])
-    if port.axes == wanted:
-        return array
-    have = (*(axis for axis in wanted if axis not in port.axes), *port.axes)
-    widened = array[(None,) * (len(have) - len(port.axes))]
-    return widened.transpose([have.index(axis) for axis in wanted])
+    wanted = (*range(m), *matrix[role])
+    have = (*(axis for axis in wanted if axis not in axes), *axes)
+    order = None if have == wanted else tuple(map(have.index, wanted))
+    return (None,) * (len(have) - len(axes)), order

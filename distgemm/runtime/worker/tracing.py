@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from distgemm.backends.base import Stream, StreamEvent
 from distgemm.core import spans
-from distgemm.core.events import Reading, Stage, Trace
+from distgemm.core.events import STAGES, Reading, Stage, Trace
 
 _log = logging.getLogger("distgemm")
 
@@ -51,7 +51,7 @@ class Tracer:
 
     def __init__(self, clock: DeviceClock | None = None) -> None:
         self._origin, self.flops = time.perf_counter(), 0.0
-        self._intervals: list[list[tuple[float, float]]] = [[] for _ in Stage]
+        self._intervals: list[list[tuple[float, float]]] = [[] for _ in STAGES]
         self._link_bytes: list[tuple[Stage, int]] = []
         self._pending: deque[tuple[Stage, StreamEvent, StreamEvent, int]] = deque()
         self._time_of: EventTime | None = None
