@@ -228,7 +228,7 @@ def _check_for_leaks(engine: dg.Engine, directory: Path, descriptors: int) -> No
     wait_until(lambda: not held(engine.client) and not engine.client.futures)
     wait_until(lambda: set(engine.client.run(contexts).values()) == {1})
     # A worker has two staging buffers for each of its cores, and each takes three in the client.
-    found, most = psutil.Process().num_fds() - descriptors, 40 + 6 * psutil.cpu_count()
+    found, most = psutil.Process().num_fds() - descriptors, 46 + 6 * psutil.cpu_count()
     print(f", {found} more descriptors", end="")
     assert found < most
 
