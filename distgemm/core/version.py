@@ -5,7 +5,7 @@ import glob
 import hashlib
 from pathlib import Path
 
-VERSION = "0.5.0"
+VERSION = "0.6.0"
 PACKAGE_DIRECTORY = Path(__file__).absolute().parents[1]
 
 # The folders whose code runs on a cluster's workers or its scheduler.
@@ -20,7 +20,7 @@ _SOURCE_ENDINGS = (".py", ".cu", ".cuh")
 def exact_version() -> str:
     """Return the version with a digest of the code that a client shares with its cluster.
 
-    It reads as "0.5.0+3fa81c07". Checkouts between two releases have the same VERSION although
+    It reads as "0.6.0+3fa81c07". Checkouts between two releases have the same VERSION although
     their messages differ, so this is what a client compares. The first call reads the files.
     """
     digest = hashlib.sha256()

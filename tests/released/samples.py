@@ -48,6 +48,18 @@ CALLS = {
     ),
     "conv_integer": lambda: ("conv_integer", (*_images("i1"), np.array(1, "i1")), {"pads": 1}),
     "spmm": lambda: ("spmm", (sparse_matrix(), ramp(286, 300)), {}),
+    "layer": lambda: (
+        "matmul",
+        (ramp(310, 37), ramp(37, 401)),
+        {"bias": ramp(401), "activation": "relu"},
+    ),
+    "einsum": lambda: ("einsum", ("bik,jk->jbi", ramp(3, 120, 40), ramp(250, 40)), {}),
+    "grouped_matmul": lambda: (
+        "grouped_matmul",
+        (ramp(600, 40), ramp(3, 40, 200), (90, 90, 600)),
+        {},
+    ),
+    "symmetric": lambda: ("gemm", (ramp(40, 400),) * 2, {"trans_a": True}),
     "split_k": lambda: ("matmul", (ramp(3, 90_000), ramp(90_000, 2)), {}),
 }
 

@@ -1,7 +1,7 @@
-"""What distgemm 0.5.0 stored must go on working, so never write the files in 0.5.0/ again.
+"""What a release stored must go on working, so never write the files in its folder again.
 
 Each journal is of a call in samples.py on two CPU workers, stopped after a few tasks.
-`resumed.json` has what 0.5.0 itself made of them.
+`resumed.json` has what the release itself made of them.
 """
 
 import json
@@ -17,34 +17,40 @@ import distgemm as dg
 from tests.released import samples
 from tests.support import BACKEND
 
-STORED = Path(__file__).with_name("0.5.0")
+RELEASES = {x.name: x for x in sorted(Path(__file__).parent.glob("[0-9]*"))}
+RESUMED = {key: json.loads((x / "resumed.json").read_text()) for key, x in RELEASES.items()}
+
+
+@pytest.fixture(params=RELEASES)
+def stored(request):
+    return RELEASES[request.param]
 
 
 @pytest.mark.skipif(BACKEND != "cpu", reason="they are journals of CPU workers")
-@pytest.mark.parametrize("name", samples.CALLS)
-def test_a_journal_resumes_with_exactly_its_tiles(engine, tmp_path, name):
-    tiles, checksum = json.loads((STORED / "resumed.json").read_text())[name]
-    journal_text = (STORED / f"{name}.journal").read_text()
+@pytest.mark.parametrize(("release", "name"), [(key, x) for key in RESUMED for x in RESUMED[key]])
+def test_a_journal_resumes_with_exactly_its_tiles(engine, tmp_path, release, name):
+    tiles, checksum = RESUMED[release][name]
+    journal_text = (RELEASES[release] / f"{name}.journal").read_text()
     assert tiles and samples.resume(engine, tmp_path, name, journal_text) == [tiles, checksum]
     assert os.listdir(tmp_path) == ["c.npy"]
 
 
 @pytest.mark.parametrize("mmap", [False, True])
-def test_a_saved_matrix_loads(mmap):
-    matrix = dg.BlockEll.load(STORED / "matrix.bell", mmap=mmap)
+def test_a_saved_matrix_loads(stored, mmap):
+    matrix = dg.BlockEll.load(stored / "matrix.bell", mmap=mmap)
     assert matrix.block_size == 4
     np.testing.assert_array_equal(matrix.to_dense(), samples.sparse_matrix(4, 4, 4).to_dense())
 
 
-def test_jobs_with_receipts_are_skipped_until_an_input_changes(engine):
+def test_jobs_with_receipts_are_skipped_until_an_input_changes(engine, stored):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
         directory = Path(name)
         samples.write_job_inputs(directory)
         (jobs := directory / "jobs.yaml").write_text(samples.JOB_FILE)
         assert dg.run_jobs(jobs, engine).ok
         for receipt in directory.glob(".*.done"):
-            shutil.copyfile(STORED / receipt.name[1:], receipt)
-        shutil.copyfile(STORED / "matrix.bell", directory / "s.bell")
+            shutil.copyfile(stored / receipt.name[1:], receipt)
+        shutil.copyfile(stored / "matrix.bell", directory / "s.bell")
         assert [job.state for job in dg.run_jobs(jobs, engine).jobs] == ["skipped"] * 3
         np.save(directory / "w.npy", 2 * np.load(directory / "w.npy"))
         states = [job.state for job in dg.run_jobs(jobs, engine).jobs]

@@ -12,18 +12,23 @@ from distgemm.bench.checking import Reference, random_array
 from distgemm.bench.recorder import Bench
 from distgemm.core import dtypes
 
-_TINY_SECONDS, _TINY_REPEATS = 0.020, 50
+_TINY_SECONDS, _REPEATED_SECONDS, _TINY_REPEATS = 0.020, 0.0025, 50
 _FILE_EDGE, _QUICK_FILE_EDGE, _NUMPY_TARGET = 6000, 600, 1 / 1.15
 
 
 def measure_tiny_job(engine: Engine, bench: Bench) -> None:
-    """Time a job so small that it shows only the round trip through Dask."""
+    """Time a job so small that it shows only its overhead, between arrays and between Residents."""
     a = random_array((64, 64), dtypes.FLOAT32, seed=1)
     recorder = replace(
         bench.recorder("float32 64^3", partial(Reference, a, a)), repeats=_TINY_REPEATS
     )
     timing = recorder.time(f"distgemm, {engine.backend}", partial(engine.matmul, a, a))
     recorder.compare_seconds(timing, f"{_TINY_SECONDS * 1000:.0f} ms", _TINY_SECONDS, 1.0)
+    with engine.put(a) as x:
+        job = recorder.time_job("distgemm, resident", engine, "matmul", (x, x), keep=True)
+    beyond = np.subtract(job.samples, job.details["kernel_samples"]).tolist()
+    timing = recorder.add("distgemm, resident, beyond its kernels", beyond, None)
+    recorder.compare_seconds(timing, f"{_REPEATED_SECONDS * 1000} ms", _REPEATED_SECONDS, 1.0)
 
 
 def measure_gemm_on_cpu(engine: Engine, bench: Bench, parent: str | None) -> None:
