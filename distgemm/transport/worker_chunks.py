@@ -207,7 +207,6 @@ class KeptChunksRef:
     name: str
     chunks: Chunks
     transposed: bool = False
-    is_quiet: bool = False  # whether they are stored by `ChunkStore.keep_quietly`
 
     @property
     def form(self) -> Hashable:
@@ -233,20 +232,37 @@ class _KeptChunksHandle(OperandHandle):
     def allocate_chunk(self, box: Box, dtype: DType, strides: Shape) -> Array:
         chunk_store, shape = self._task_io.chunk_store, shape_of(box)
         nbytes = shape[0] * strides[0] if shape else dtype.itemsize  # with the last row's padding
-        buffer = chunk_store.allocating(lambda: chunk_store.backend.allocate_resident(nbytes))
+        buffer = self._allocate(nbytes)
         self._uncommitted[box] = DeviceChunk(chunk_store.backend, buffer, shape, dtype, strides)
         return self._uncommitted[box].array
 
     def commit_chunk(self, box: Box) -> None:
         ref, chunk_store = self._ref, self._task_io.chunk_store
         key = chunk_key(ref.name, ref.chunks.number(box), chunk_store.address)
-        if self._ref.is_quiet:
-            chunk_store.keep_quietly(key, self._uncommitted.pop(box))
-        else:
-            chunk_store.keep(key, self._uncommitted.pop(box), self._task_io.stop)
+        self._keep(key, self._uncommitted.pop(box))
 
     def close(self) -> None:
         self._uncommitted.clear()
+
+    def _allocate(self, nbytes: int) -> Array:
+        chunk_store = self._task_io.chunk_store
+        return chunk_store.allocating(lambda: chunk_store.backend.allocate_resident(nbytes))
+
+    def _keep(self, key: Key, chunk: DeviceChunk) -> None:
+        self._task_io.chunk_store.keep(key, chunk, self._task_io.stop)
+
+
+class ReplayedChunksHandle(_KeptChunksHandle):
+    """The kept result of a replay, which does not wake Dask.
+
+    It spills nothing to make room, since chunks that the client has dropped may not be free yet.
+    """
+
+    def _allocate(self, nbytes: int) -> Array:
+        return self._task_io.chunk_store.backend.allocate_resident(nbytes)
+
+    def _keep(self, key: Key, chunk: DeviceChunk) -> None:
+        self._task_io.chunk_store.keep_quietly(key, chunk)
 
 
 @dataclass(frozen=True)

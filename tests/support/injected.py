@@ -55,16 +55,16 @@ def forget_recordings():
 
 def in_replays(fault, *arguments):
     """Call `fault(None, *arguments)` in the next replay, once its kernels have been queued."""
-    finish = replay._Replay.finish
+    finish = replay.Replay.finish
 
     def faulty_finish(*own):
-        replay._Replay.finish = finish
+        replay.Replay.finish = finish
         _state["struck"] += 1
         fault(None, *arguments)
         return finish(*own)
 
-    _state["undo"].append((replay._Replay, "finish", finish))
-    replay._Replay.finish = faulty_finish
+    _state["undo"].append((replay.Replay, "finish", finish))
+    replay.Replay.finish = faulty_finish
 
 
 def signal_self(tile, number):

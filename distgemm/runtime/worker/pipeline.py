@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from distgemm.backends.cpu.backend import CpuBackend
 from distgemm.core.errors import DistgemmError, JobCancelled, WorkerUnfit
@@ -45,8 +45,6 @@ from distgemm.transport.mailbox import Mailbox
 from distgemm.transport.neighbours.group import Neighbours
 from distgemm.transport.task_io import TaskIO
 from distgemm.transport.via.neighbour import DirectTransport
-
-T = TypeVar("T")
 
 _REMEMBERED_CANCELLED, _REMEMBERED_STATES = 1024, 64  # jobs
 _SHRINKAGE = 0.75  # of a job's memory limit, each time that memory runs out
@@ -194,36 +192,31 @@ class Pipeline:
             self._end(running)
 
     def replay(
-        self, job: str, recording_id: Hashable, run: Callable[[Recording, threading.Event], T]
-    ) -> T:
+        self, job: str, recording_id: Hashable, run: Callable[[Recording, threading.Event], None]
+    ) -> None:
         """Call `run` with a recording and a stop event, while no other task uses the memory.
 
         Raises LookupError if one does, or if the recording has gone.
         """
-        if self._turns is None:
-            return self._replay(job, recording_id, run)
-        with self._turns.taken(self, sys.maxsize, lambda: self._check_open(job)):  # it adds none
-            return self._replay(job, recording_id, run)
-
-    def _replay(
-        self, job: str, recording_id: Hashable, run: Callable[[Recording, threading.Event], T]
-    ) -> T:
-        with self._changed:
-            self._check_open(job)
-            if self._running:
-                raise LookupError("another job is running")
-            recording = self.memory.take_recorded(recording_id)
-            self._workspace, self._running = None, 1
-            self._tasks.add(running := _RunningTask(job))
-        try:
-            self.stages.exchange.begin_job()
-            return run(recording, running.stop)
-        except BaseException:
-            self._collections_due = _COLLECTIONS_AFTER_FAILURE
-            raise
-        finally:
-            self._leave()
-            self._end(running)
+        # It adds no working memory, so other engines may keep theirs.
+        turn = self._turns and self._turns.taken(self, sys.maxsize, lambda: self._check_open(job))
+        with turn or contextlib.nullcontext():
+            with self._changed:
+                self._check_open(job)
+                if self._running:
+                    raise LookupError("another job is running")
+                recording = self.memory.take_recorded(recording_id)
+                self._workspace, self._running = None, 1
+                self._tasks.add(running := _RunningTask(job))
+            try:
+                self.stages.exchange.begin_job()
+                run(recording, running.stop)
+            except BaseException:
+                self._collections_due = _COLLECTIONS_AFTER_FAILURE
+                raise
+            finally:
+                self._leave()
+                self._end(running)
 
     def _end(self, running: _RunningTask) -> None:
         with self._changed:

@@ -1,23 +1,18 @@
-"""Doing a recorded task again, on other operands, and serving a client's requests for that.
+"""Doing a recorded task again, on other operands.
 
-A replay handles no fault and waits for no other job. Whatever is not as it was recorded, the worker
-declines, and the client runs the job in the usual way.
+A replay handles no fault. It raises at whatever is not as it was recorded, and the client then runs
+the job in the usual way.
 """
 
 import contextlib
-import logging
 import math
 import pickle
-import socket
-import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 from distgemm.backends.base import Array, StreamEvent
 from distgemm.core.events import Reading, Stage, Usage
 from distgemm.runtime.messages import ReplayOperand
-from distgemm.runtime.worker.pipeline import Pipeline
 from distgemm.runtime.worker.recording import (
     Gathered,
     InChunk,
@@ -29,85 +24,14 @@ from distgemm.runtime.worker.recording import (
 from distgemm.runtime.worker.tracing import Tracer
 from distgemm.runtime.worker.transfers import NO_TRAFFIC, Transfer
 from distgemm.runtime.worker.workspace import Stages
-from distgemm.transport import wire
-from distgemm.transport.chunk_store import ChunkStore, Key
+from distgemm.transport.chunk_store import Key
 from distgemm.transport.handle import OperandHandle
-from distgemm.transport.listener import Listener
 from distgemm.transport.replicas import ChunkId
 from distgemm.transport.task_io import TaskIO
-from distgemm.transport.worker_chunks import KeptChunksRef, chunk_key
-
-_log = logging.getLogger("distgemm")
-
-_LOOP_SECONDS = 0.002  # in which a loop's next request is expected
+from distgemm.transport.worker_chunks import KeptChunksRef, ReplayedChunksHandle, chunk_key
 
 
-class ReplayServer:
-    """A worker's socket for replays. Each connection's thread does its requests one by one.
-
-    The answer to each is the task's `Usage`, or nothing if it is declined. A client that no longer
-    waits hangs up, and what cannot be reported to it is freed.
-    """
-
-    def __init__(
-        self,
-        address: str,
-        pipeline: Pipeline,
-        chunk_store: ChunkStore,
-        new_tracer: Callable[[], Tracer],
-        read_sensors: Callable[[], Reading],
-    ) -> None:
-        self._pipeline, self._chunk_store = pipeline, chunk_store
-        self._new_tracer, self._read_sensors = new_tracer, read_sensors
-        self.close = Listener(address, self._serve, "distgemm-replay").close
-
-    def _serve(self, connection: socket.socket) -> None:
-        is_gpu = self._chunk_store.backend.is_gpu  # a CPU worker needs its cores
-        with contextlib.suppress(OSError), connection:
-            while True:
-                if (request := wire.receive_within(connection, _LOOP_SECONDS, is_gpu)) is None:
-                    self._chunk_store.wake()
-                    request = wire.receive(connection)[0]
-                self._answer(connection, *request)
-
-    def _answer(
-        self,
-        connection: socket.socket,
-        job: str,
-        recording_id: Sequence[int],
-        sources: Sequence[ReplayOperand],
-        sink: ReplayOperand,
-        dropped: list[list[Any]],
-    ) -> None:
-        """Replay a task, and free the `dropped` chunks while its kernels run."""
-
-        def run(recording: Recording, stop: threading.Event) -> None:
-            task_io = self._pipeline.task_io(job, stop)
-            replay = _Replay(self._pipeline.stages, recording, task_io, self._new_tracer())
-            with contextlib.closing(replay):
-                replay.launch(sources, sink)
-                self._free(dropped)
-                wire.send(connection, list(vars(replay.finish(self._read_sensors)).values()))
-
-        try:
-            self._pipeline.replay(job, tuple(recording_id), run)
-        except Exception:
-            _log.debug("a task is not replayed, or not reported", exc_info=True)
-            self._free(dropped)
-            if isinstance(sink, str):
-                self._chunk_store.drop(sink)
-            wire.send(connection, [])
-
-    def _free(self, keys: list[list[Any]]) -> None:
-        """Have Dask take in the last results and free the chunks in a list, and empty that."""
-        if keys:
-            self._chunk_store.free(list(map(tuple, keys)))
-            keys.clear()
-        else:
-            self._chunk_store.wake()
-
-
-class _Replay:
+class Replay:
     """One run of a recording."""
 
     def __init__(
@@ -184,9 +108,7 @@ class _Replay:
         if isinstance(sink, bytes):
             return self._open(sink)
         assert isinstance(recorded, KeptChunksRef)
-        return KeptChunksRef(sink, recorded.chunks, recorded.transposed, is_quiet=True).open(
-            self._task_io
-        )
+        return ReplayedChunksHandle(KeptChunksRef(sink, recorded.chunks), self._task_io)
 
     def _launch_steps(self) -> None:
         device_ops, kernel = self._stages.device_ops, self._recording.kernel

@@ -35,7 +35,7 @@ from distgemm.runtime.worker import calibration, heap
 from distgemm.runtime.worker.attempts import Attempts
 from distgemm.runtime.worker.lease import Lease
 from distgemm.runtime.worker.pipeline import Pipeline
-from distgemm.runtime.worker.replay import ReplayServer
+from distgemm.runtime.worker.replay_server import ReplayServer
 from distgemm.runtime.worker.sensors import Sensors
 from distgemm.runtime.worker.transfers import size_staging
 from distgemm.runtime.worker.turns import Turns

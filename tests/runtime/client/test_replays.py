@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -105,6 +106,19 @@ def test_a_replay_on_other_residents_gives_the_bits_of_a_usual_run(one, driven, 
         assert getattr(report, key) == getattr(usual, key)
     assert 0 < report.kernel_seconds < report.seconds + 0.01
     assert report.stage_seconds["compute"] > 0
+
+
+def test_jobs_that_share_a_block_of_working_memory_do_not_disturb_each_other(one, rng):
+    """Small jobs of any kind get the same block on a GPU, and jobs of one size on a CPU."""
+    calls = [
+        partial(call, one, *(one.put(random(rng, x, "f2"), tasks=chunks) for x in shapes))
+        for shapes, chunks, call in CALLS.values()
+    ]
+    a, b = (one.put(random(rng, (64, 64), "f2")) for _ in "ab")
+    calls += [partial(one.gemm, *x, keep=True) for x in ((a, b), (b.T, a), (b, a.T))]
+    expected = [call().get().tobytes() for call in calls]
+    results = [[call() for call in calls] for _ in range(3)]
+    assert [[x.get().tobytes() for x in row] for row in results] == [expected] * 3
 
 
 def test_a_loop_feeds_each_result_to_the_next_replay_and_leaves_nothing(
