@@ -53,7 +53,7 @@ WORKS = (
     help="Measure this list instead: SuperBench's JSON, or one of DeepBench's tables as CSV.",
 )
 @click.option("--dtype", default="float32", show_default=True, help="Of the shapes in a table.")
-@click.option("--quick", is_flag=True, help="Use small sizes, to which no target applies.")
+@click.option("--quick", is_flag=True, help="Use small sizes, only to check that everything runs.")
 @click.option(
     "--directory",
     type=click.Path(exists=True, file_okay=False, writable=True),

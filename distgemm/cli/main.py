@@ -36,11 +36,13 @@ class _Program(click.Group):
         return sorted(self.commands)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        if "distgemm.ops.registry" in sys.modules:  # a caller may have registered more
-            super().format_commands(ctx, formatter)
-        else:
-            listed = [*self.commands.values(), *_operation_stubs()]
-            click.Group(commands=listed).format_commands(ctx, formatter)
+        """List each command with its first sentence, which click would cut short."""
+        is_loaded = "distgemm.ops.registry" in sys.modules  # a caller may have registered more
+        if is_loaded:
+            self._add_operations()
+        listed = [*self.commands.values(), *(() if is_loaded else _operation_stubs())]
+        with formatter.section("Commands"):
+            formatter.write_dl(sorted((str(x.name), x.get_short_help_str(200)) for x in listed))
 
     def _add_operations(self) -> None:
         from distgemm.cli import operations

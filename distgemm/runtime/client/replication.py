@@ -10,7 +10,7 @@ from typing import Any
 from distgemm.core.errors import BackendUnavailable, ClusterLost, DoesNotFit
 from distgemm.core.units import format_bytes
 from distgemm.runtime import rpc
-from distgemm.runtime.client.pool.link import Link, background_task
+from distgemm.runtime.client.pool.freed_arrays import FreedArrays
 from distgemm.runtime.client.pool.membership import Membership
 from distgemm.runtime.client.resident.chunk_refs import ChunkRefs
 from distgemm.runtime.client.round_runner import RoundRunner
@@ -77,18 +77,15 @@ def restore(rounds: RoundRunner, chunk_refs: ChunkRefs, missing: set[int]) -> se
 def drop_replicas_when_freed(rounds: RoundRunner, chunk_refs: ChunkRefs) -> None:
     """Note that workers are about to read a Resident, and so may keep replicas of it."""
     if not chunk_refs.may_have_replicas:
-        link, membership = rounds.pool.link, rounds.pool.membership
+        freed, membership = rounds.pool.freed_arrays, rounds.pool.membership
         array = (chunk_refs.ref, chunk_refs.has_kept_steps)
-        chunk_refs.when_freed(partial(link.soon, _drop_replicas, link, membership, *array))
+        chunk_refs.when_freed(partial(_drop_replicas, freed, membership, *array))
 
 
 def _drop_replicas(
-    link: Link, membership: Membership, ref: WorkerChunksRef, has_kept_steps: bool
+    freed: FreedArrays, membership: Membership, ref: WorkerChunksRef, has_kept_steps: bool
 ) -> None:
-    """Tell the workers, without waiting. One that does not hear drops them when it needs room."""
-    for worker in membership.members():
-        if has_kept_steps or ref.workers != (worker,):
-            background_task(link.send(worker, "distgemm_drop_replicas", array=ref.name))
+    freed.add(ref.name, (w for w in membership.members() if has_kept_steps or ref.workers != (w,)))
 
 
 def _once_for_each_host(

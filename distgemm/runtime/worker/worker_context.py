@@ -293,10 +293,11 @@ class WorkerContexts(dict[str, WorkerContext]):
             return {"fault": self.gpu_fault}
         return await serve_chunk(self.worker, key, region, on_gpu)
 
-    def _drop_replicas(self, engine: str, array: str) -> None:
-        """Take the client's word that a Resident has been freed."""
+    def _drop_replicas(self, engine: str, arrays: list[str]) -> None:
+        """Take the client's word that these Residents have been freed."""
         if context := self.get(engine):
-            context.chunk_store.replicas.drop_array(array)
+            for array in arrays:
+                context.chunk_store.replicas.drop_array(array)
 
     async def _relay(self, engine: str, verb: str, **arguments: Any) -> Any:
         """Answer a call from the client's RelayServer. Answer None if its context has closed."""

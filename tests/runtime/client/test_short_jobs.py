@@ -145,3 +145,22 @@ def test_only_the_very_same_call_gets_the_same_op():
     first = op_for(alpha=alpha[()])
     alpha += 2**-40
     assert first.epilogue.alpha != op_for(alpha=alpha[()]).epilogue.alpha
+
+
+def test_dropping_many_residents_takes_few_calls_to_the_workers(limited, monkeypatch):
+    engine, calls, send = limited(), [], link.Link.send
+
+    async def counted(self, worker, handler, **arguments):
+        if handler == "distgemm_drop_replicas" and self.engine == session_of(engine).id:
+            calls.append(arguments["arrays"])
+        return await send(self, worker, handler, **arguments)
+
+    monkeypatch.setattr(link.Link, "send", counted)
+    results = [engine.put(np.eye(8))]
+    for _ in range(200):
+        results.append(results[-1] @ results[0])
+    names = {x._chunk_refs().ref.name for x in results[:-1]}  # which jobs have read
+    workers = len(session_of(engine).pool.members())
+    results.clear()
+    wait_until(lambda: workers == 1 or {x for call in calls for x in call} == names, 20)
+    assert len(calls) <= 20 * workers

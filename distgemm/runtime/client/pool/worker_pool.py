@@ -20,6 +20,7 @@ from distgemm.core.units import format_count
 from distgemm.planning.hardware import Hardware, Rates
 from distgemm.runtime.client.pool.claims import Claims
 from distgemm.runtime.client.pool.config import EngineConfig
+from distgemm.runtime.client.pool.freed_arrays import FreedArrays
 from distgemm.runtime.client.pool.link import Link
 from distgemm.runtime.client.pool.membership import Membership
 from distgemm.runtime.client.pool.recorded_rounds import RecordedRounds
@@ -49,6 +50,7 @@ class WorkerPool:
         self.ipc_server = IpcServer()
         self.budget = Budget(config.memory_bytes)
         self.claims = Claims(self.link, self.ipc_server)
+        self.freed_arrays = FreedArrays(self.link)
         self.recorded_rounds = RecordedRounds(self.engine)
         self.membership = Membership(config.backend)
         shared = (config, dedicated, self.link, self.ipc_server, self.membership)
