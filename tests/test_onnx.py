@@ -16,7 +16,6 @@ from onnx.reference import ReferenceEvaluator
 from packaging.version import Version
 
 import distgemm as dg
-from distgemm.api.engine import session_of
 from distgemm.onnx import reference_ops, run_node
 from tests.support import assert_close, error, random, wide
 
@@ -86,13 +85,13 @@ def network(name, rng):
 @pytest.mark.parametrize(("name", "nodes"), [("resnet50", 54), ("shufflenet", 50)])
 def test_a_network_gives_the_reference_result(engine, rng, monkeypatch, name, nodes):
     model, image, logits = network(name, rng)
-    feeds, jobs, run = {image: random(rng, (1, 3, 224, 224))}, Counter(), session_of(engine).run
+    feeds, jobs, run = {image: random(rng, (1, 3, 224, 224))}, Counter(), engine._call
 
-    def counted(request):
-        jobs[request.op.name] += 1
-        return run(request)
+    def counted(op, *arguments):
+        jobs[op] += 1
+        return run(op, *arguments)
 
-    monkeypatch.setattr(engine, "_run", counted)
+    monkeypatch.setattr(engine, "_call", counted)
     wanted = [node.output[0] for node in model.graph.node if node.op_type == "Conv"] + [logits]
     expected = ReferenceEvaluator(model).run(wanted, feeds)
     got = ReferenceEvaluator(model, new_ops=reference_ops(engine)).run(wanted, feeds)

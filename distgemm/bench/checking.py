@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -67,7 +67,8 @@ class Reference:
         for factor in reversed(factors):
             self._expected = matvec(factor, self._expected)
 
-    def error(self, result: HostArray) -> float:
+    def error(self, result: Any) -> float:
+        result = np.asarray(result)  # which fetches a Resident
         return projected_error(result, matvec(result, self._x), self._expected, self.bound)
 
 

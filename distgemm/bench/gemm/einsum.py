@@ -108,4 +108,4 @@ class _Reference(Reference):
     """The check of a result that may be a Resident or a tensor on a GPU, which it fetches."""
 
     def error(self, result: Any) -> float:
-        return super().error(np.asarray(result.cpu() if hasattr(result, "cpu") else result))
+        return super().error(result.cpu() if hasattr(result, "cpu") else result)

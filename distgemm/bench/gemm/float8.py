@@ -1,7 +1,6 @@
 """The kernels of a scaled FP8 product on a GPU, beside `torch._scaled_mm`."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -39,10 +38,7 @@ def measure_float8(engine: Engine, bench: Bench) -> None:
 
 
 class _Reference(Reference):
-    """The check of `a @ b.T` with the scales, which fetches a Resident."""
+    """The check of `a @ b.T` with the scales."""
 
     def __init__(self, a: HostArray, b: HostArray) -> None:
         super().__init__(a.astype(np.float16) * _SCALES[0], b.T.astype(np.float16) * _SCALES[1])
-
-    def error(self, result: Any) -> float:
-        return super().error(np.asarray(result))

@@ -94,7 +94,7 @@ class Recorder:
     """Notes a task's panels and steps as they are queued.
 
     A replay overlaps no transfer with a kernel. So a task that has one is recorded only if it is a
-    single step, and one that reads from other workers is not recorded at all.
+    single step, and one that exchanges data with other workers is not recorded at all.
     """
 
     message: Compute
@@ -115,6 +115,7 @@ class Recorder:
         """Note a panel of input `number`. It has `fragments` if workers hold that input."""
         if replay_name_of(self.message.sources[number]) is None:
             self._has_transfers = True
+            self._is_whole &= panel.upload.deferred is None  # or neighbours share the upload
             self._add(number, panel, Uploaded(panel.array, region))
         elif not fragments or not all(map(self._is_on_device, fragments)):
             self._is_whole = False

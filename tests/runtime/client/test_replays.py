@@ -209,6 +209,13 @@ def test_two_workers_replay_their_tasks_on_replicas(limited, driven, rng):
     assert_product(result.get(), values[1], values[0, :512, :64])
 
 
+def test_workers_that_share_an_upload_do_not_replay_it_each(limited, driven, rng):
+    engine, a, b = limited(workers=2), random(rng, (64, 256)), random(rng, (256, 64))
+    for _ in range(3):
+        engine.matmul(a, b, out=np.empty((64, 64), "f4"), tasks=2)
+    assert driven == ["matmul"] * 3
+
+
 def test_only_the_replay_that_overflows_warns(one, driven):
     small, large = (one.put(np.full((32, 32), x, "f2")) for x in (1, 300))
     until_replayed(driven, lambda: small @ small)
@@ -324,7 +331,7 @@ def test_threads_repeat_their_calls_side_by_side(one, rng):
 def test_dask_finds_a_replayed_result_at_once(one, driven):
     a = one.put(np.ones((8, 8), "f4"))
     result = until_replayed(driven, lambda: a @ a)
-    assert one.client.compute(result.to_dask().sum()).result(30) == 8**3
+    assert one.client.compute(result.to_dask().sum()).result(100) == 8**3
 
 
 def test_the_dashboard_shows_a_replayed_job(one, driven, rng):

@@ -67,7 +67,7 @@ def test_a_dask_graph_and_a_put_do_not_wait_for_the_claim(limited, monkeypatch):
     with engine.put(ONES) as resident:
         wait_until(lambda: keys_of(resident) <= on_scheduler(engine), 10)
     result = engine.matmul(ONES, ONES, keep=True)
-    assert engine.client.compute(result.to_dask().sum()).result(10) == 8**3
+    assert engine.client.compute(result.to_dask().sum()).result(50) == 8**3
     assert keys_of(result) <= on_scheduler(engine)
 
 

@@ -95,11 +95,13 @@ def test_a_worker_is_killed_or_frozen(mortal, tmp_path, place, victim, number):
 def test_a_slot_that_is_reused_during_the_copy_is_not_trusted(mortal, tmp_path):
     def overwrite_slots(engine, dask_worker):
         pipeline = dask_worker.extensions["distgemm"][engine].pipeline
-        wait_until(lambda: not pipeline._running)  # its own task needs the reader no longer
-        pipeline.stages.exchange.begin_job()
-        pipeline._workspace = None
-        pipeline.memory.block.array.fill(255)
-        pipeline.stages.backend.synchronize()
+        # Its own task needs the reader no longer. The lock keeps out a repeat of the reader's task.
+        with pipeline._changed:
+            assert pipeline._changed.wait_for(lambda: not pipeline._running, 60)
+            pipeline.stages.exchange.begin_job()
+            pipeline._workspace = None
+            pipeline.memory.block.array.fill(255)
+            pipeline.stages.backend.synchronize()
 
     run = sharing(mortal, "arrays")
     with in_mid_copy(mortal, run, tmp_path) as (future, _, (owner, _)):
