@@ -111,6 +111,7 @@ class Replays:
             for request in self._sent:
                 request.recorded.has_failed = True
             raise NotReplayed from None
+        self._pool.claims.hold_dropped()
         for entry in self._claims:
             self._pool.claims.add(*entry)
         self._sent, self._emits, self._claims = [], [], []

@@ -59,13 +59,16 @@ class Claims:
         self._put(number, _Waiting(worker, token, sizes, claim.futures, time.monotonic()))
         weakref.finalize(claim, self._free, number).atexit = False
 
-    def take_dropped(self, token: str) -> list[Key]:
-        """Return chunks of a worker's context that are to be freed, for a replay to take along.
+    def hold_dropped(self) -> None:
+        """Have the chunks that are dropped in the next moment wait for a replay to take them along.
 
-        For a moment after this, the chunks that are dropped wait for the next replay too. A message
-        of their own would wake the worker's other threads just when that needs the GIL.
+        A message of their own would set Dask to work just when that replay needs the worker's GIL.
         """
-        self._holds_dropped_until, keys = time.monotonic() + _WAIT_SECONDS, list[Key]()
+        self._holds_dropped_until = time.monotonic() + _WAIT_SECONDS
+
+    def take_dropped(self, token: str) -> list[Key]:
+        """Return chunks of a worker's context that are to be freed, for a replay to take along."""
+        keys: list[Key] = []
         for number, dropped in self._dropped.copy().items():
             fits = len(keys) + len(dropped.sizes) <= _MOST_TAKEN
             if dropped.token == token and fits and self._dropped.pop(number, None) is not None:
@@ -74,7 +77,6 @@ class Claims:
 
     def free_dropped(self) -> None:
         """Tell the workers now to free the chunks that have been dropped."""
-        self._holds_dropped_until = 0.0
         for number in self._dropped.copy():
             if (dropped := self._dropped.pop(number, None)) is not None:
                 self._send_free(number, dropped)
