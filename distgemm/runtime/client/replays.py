@@ -12,7 +12,7 @@ import contextlib
 import itertools
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from distgemm.core.events import Listener, TaskDone, TaskSent, Usage
@@ -72,10 +72,19 @@ class Replays:
         self._has_failed, self._has_run, self.first_request = True, True, None
         return do()
 
-    def run(self, round_: Round, emit: Listener, drive: Callable[[], None]) -> None:
-        """Replay a round if possible. Otherwise call `drive`, with the workers recording it."""
+    def run(
+        self,
+        round_: Round,
+        emit: Listener,
+        preferred: Callable[[], Sequence[str]],
+        drive: Callable[[], None],
+    ) -> None:
+        """Replay a round if possible. Otherwise call `drive`, with the workers recording it.
+
+        `preferred` returns the workers in the order in which `drive` would use them.
+        """
         rounds = self._pool.recorded_rounds
-        key = key_of(round_) if self._check else None
+        key = key_of(round_, preferred) if self._check else None
         recorded = None if key is None or self._has_failed else rounds.get(key)
         is_first, self._has_run = not self._has_run, True
         if recorded is None or not self._replay(round_, recorded, emit):

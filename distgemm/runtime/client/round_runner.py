@@ -6,6 +6,7 @@ import itertools
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from distgemm.core.chunks import Chunks
@@ -110,7 +111,7 @@ class RoundRunner:
             if pending.wanted is not None:
                 chunks = pending.sink.chunks
                 round_.skip(batch, chunks, set(range(chunks.count)) - pending.wanted)
-        self.replays.run(round_, self.emit, drive)
+        self.replays.run(round_, self.emit, partial(self._preferred_workers, round_), drive)
         if kept:
             self._claim(round_, kept)
 

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -16,6 +17,8 @@ import scipy.sparse
 import distgemm as dg
 from distgemm.api import repeated_calls
 from distgemm.api.engine import session_of
+from distgemm.api.request import make_request
+from distgemm.core.events import TaskDone
 from distgemm.monitor import wire
 from distgemm.runtime.client import replays
 from distgemm.runtime.client.driver import Driver
@@ -207,6 +210,26 @@ def test_two_workers_replay_their_tasks_on_replicas(limited, driven, rng):
     result = engine.matmul(other, w, keep=True, tasks=2)
     assert not driven and engine.last_report.workers == 2
     assert_product(result.get(), values[1], values[0, :512, :64])
+
+
+def test_a_replay_goes_to_the_worker_that_the_job_is_to_begin_on(limited, driven, rng):
+    session, a = session_of(limited(workers=2)), random(rng, (16, 16))
+
+    def on_each_worker():
+        for worker in session.pool.members():
+            events = []
+            job = session.new_job(make_request("matmul", (a, a), {}), listeners=[events.append])
+            job.begin_on(worker)
+            session.run_to_end(job)
+            assert [x.worker for x in events if isinstance(x, TaskDone)] == [worker]
+
+    until_replayed(driven, on_each_worker)
+
+
+def test_replayed_results_of_plain_arrays_are_spread_over_the_workers(limited, rng):
+    engine, a = limited(workers=2), random(rng, (16, 16))
+    results = [engine.matmul(a, a, keep=True) for _ in range(8)]
+    assert sorted(Counter(x._chunk_refs().ref.holder(0) for x in results).values()) == [4, 4]
 
 
 def test_workers_that_share_an_upload_do_not_replay_it_each(limited, driven, rng):

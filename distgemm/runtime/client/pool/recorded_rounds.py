@@ -5,7 +5,7 @@ import pickle
 import socket
 import threading
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,8 +70,10 @@ def _operand(ref: OperandRef) -> ReplayOperand:
     return pickle.dumps(ref) if name is None else name
 
 
-def key_of(round_: Round) -> Hashable | None:
-    """Return all that decides a round's steps and where their panels lie.
+def key_of(round_: Round, preferred: Callable[[], Sequence[str]]) -> Hashable | None:
+    """Return all that decides a round's steps, where their panels lie, and which workers do them.
+
+    Tasks go to the Residents that they read, and otherwise to the first of the `preferred` workers.
 
     It is None for a round that is never replayed: a long one, one that is journaled or verified,
     one with a split sum, and one with an operand that has no `form`.
@@ -83,7 +85,11 @@ def key_of(round_: Round) -> Hashable | None:
     if not is_short or message.journaled or message.schedule.checked:
         return None
     forms = tuple(map(form_of, (*message.sources, message.sink)))
-    return None if None in forms else (id(message.schedule), message.memory_bytes, forms)
+    if None in forms:
+        return None
+    reads_only_residents = None not in map(replay_name_of, message.sources)
+    workers = () if reads_only_residents else tuple(preferred()[: batch.tasks])
+    return id(message.schedule), message.memory_bytes, forms, workers
 
 
 class RecordedRounds:
