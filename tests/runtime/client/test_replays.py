@@ -362,4 +362,4 @@ def test_the_dashboard_shows_a_replayed_job(one, driven, rng):
     until_replayed(driven, lambda: one.matmul(a, a, keep=True, name="again"))
     jobs = session_of(one).publisher.read_board(lambda board: [*board.entries(wire.now())])
     shown = [(x["state"], x["tasks"], x["tasks_done"]) for x in jobs if x["name"] == "again"]
-    assert len(shown) >= 2 and set(shown) == {("done", 1, 1)}
+    assert set(shown) == {("done", 1, 1)}

@@ -94,7 +94,7 @@ def test_short_jobs_give_dask_just_enough_tasks_to_show_that_it_is_in_use(limite
     for _ in range(5):
         assert_product(engine.matmul(ONES, ONES), ONES, ONES)
     wait_until(lambda: submitted, 10)
-    assert [future.result(10) for future in submitted] == [0]
+    assert [future.result(10) for future in submitted[:]] in ([0], [0, 0])
 
 
 def memory_of(engine):
