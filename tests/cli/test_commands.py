@@ -278,9 +278,9 @@ def test_bench():
     with open("bench.json") as file:
         results = json.load(file)
     ours = [timing for timing in results["timings"] if timing["contender"].startswith("distgemm")]
-    ours = [timing for timing in ours if "kernels of" not in timing["contender"]]
+    ours = [timing for timing in ours if "kernels" not in timing["contender"]]
     by_workers = [timing for timing in ours if " worker" in timing["contender"]]
-    assert len(ours) - len(by_workers) == (110 if BACKEND == "cuda" else 21)
+    assert len(ours) - len(by_workers) == (111 if BACKEND == "cuda" else 22)
     assert len(by_workers) >= 6
     for timing in by_workers:
         assert f", {timing['details']['report']['workers']} " in timing["contender"]
