@@ -108,10 +108,12 @@ def copy_regions(backend, rng):
 
 
 def ragged_product(rng, number):
+    """Number 2 has rows of whole words in its result, which is then stored in boxes."""
     dtype, (m, n, k) = (
         pick(rng, FLOATS[:2]),
         map(int, rng.integers([512, 512, 257], [600, 600, 500])),
     )
+    n -= n % 8 if number == 2 else 0
     a, b, options = random(rng, (2, m, k), dtype), random(rng, (k, n), dtype), {}
     exact, size = wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b))
     if number & 1:

@@ -53,8 +53,8 @@ VARIANTS = {
     ],
     "wide_blocks.cu": ["FACTOR=BF16 TM=128 BLOCK=256"],
     "ragged.cu": [
-        "FACTOR=BF16 TM=128 LEFT_BY_TERM=0 RIGHT_BY_TERM=1",
-        "FACTOR=F16 TM=128 LEFT_BY_TERM=0 RIGHT_BY_TERM=1 ACTIVATION=GELU",
+        "FACTOR=BF16 TM=128 LEFT_BY_TERM=1 RIGHT_BY_TERM=0 STORES_BOXES=0",
+        "FACTOR=F16 TM=128 LEFT_BY_TERM=0 RIGHT_BY_TERM=1 STORES_BOXES=1 ACTIVATION=GELU",
     ],
     "grouped.cu": ["FACTOR=F16 TM=128 RIGHT_BY_TERM=1"],
     "small_groups.cu": ["FACTOR=BF16", "FACTOR=C128"],
@@ -333,3 +333,19 @@ def test_ragged_half_products(engine, rng, orders, out_dtype, step):
         engine, "matmul", [a, b], {"out": out, "out_dtype": out_dtype}, sum_cut_every(step)
     )
     np.testing.assert_array_equal(out, a.astype("f4") @ b.astype("f4"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batches", [(1, 1), (3, 3), (1, 3)])
+@pytest.mark.parametrize("columns", [1000, 1021])
+def test_layers_of_halves(engine, rng, batches, columns):
+    """Hopper's kernel stores rows of whole words in its own way, and must stop at their ends."""
+    shapes = ((batches[0], 2309, 200), (batches[1], 200, columns), (columns,))
+    a, b, bias = (rng.integers(-2, 3, shape).astype("f2") for shape in shapes)
+    a[0, -1, 0] = 2**15  # the last row overflows, and no other
+    with np.errstate(over="ignore"):
+        expected = np.maximum(a.astype("f4") @ b.astype("f4") + bias, 0).astype("f2")
+    options = {"bias": bias, "activation": "relu"}
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        got = run_with_schedule(engine, "matmul", [a, b], options, sum_cut_every(200))
+    np.testing.assert_array_equal(got, expected)

@@ -11,12 +11,16 @@ from collections.abc import Callable
 from ctypes import byref, c_char_p, c_float, c_size_t, c_uint, c_void_p
 from typing import Any
 
+from distgemm.core.geometry import Shape, round_up
+
 _NOT_READY = 600
 _BLOCKING_SYNC = 1
 _HOST, _DEVICE = 1, 2
 # CUDA_MEMCPY2D: for the source and then the target (x, y, kind of memory, host address, device
 # address, array, pitch), and last the width in bytes and the height.
 _COPY_2D = struct.Struct("16Q")
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_UINT16, _SWIZZLE_128, _PROMOTE_128 = 1, 3, 2  # of the enums of a CUtensorMap
 
 
 class CudaDriver:
@@ -39,6 +43,9 @@ class CudaDriver:
         self._copy_2d = self._bind("cuMemcpy2DAsync_v2", c_char_p, c_void_p)
         self._copy_3d = self._bind("cuMemcpy3DAsync_v2", c_char_p, c_void_p)
         self._launch = self._bind("cuLaunchKernel", c_void_p, *[c_uint] * 7, *[c_void_p] * 3)
+        self._encode = self._bind(
+            "cuTensorMapEncodeTiled", c_void_p, c_uint, c_uint, *[c_void_p] * 5, *[c_uint] * 4
+        )
         self._create = self._bind("cuEventCreate", c_void_p, c_uint)
         self._synchronize = self._bind("cuEventSynchronize", c_void_p, blocks=True)
         self.spare_events: list[int] = []
@@ -104,6 +111,18 @@ class CudaDriver:
         """Launch a kernel whose only parameter is the struct packed in `argument`."""
         padded = c_char_p(argument + bytes(-len(argument) % 8))  # as the struct's size is
         self._launch(kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, byref(padded), None)
+
+    def tensor_map(self, address: int, shape: Shape, strides: Shape, box_lines: int) -> bytes:
+        """Return the `TensorMap` of a batch of 16-bit matrices, for boxes of 64 elements a line.
+
+        The axes are the matrices, their lines, and a line's contiguous elements.
+        """
+        room = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
+        target = round_up(ctypes.addressof(room), _MAP_ALIGNMENT)
+        lists = [struct.pack("3Q", *shape[::-1]), struct.pack("2Q", *strides[1::-1])]
+        lists += [struct.pack("3I", 64, box_lines, 1), struct.pack("3I", 1, 1, 1)]
+        self._encode(target, _UINT16, 3, address, *lists, 0, _SWIZZLE_128, _PROMOTE_128, 0)
+        return ctypes.string_at(target, _MAP_BYTES)
 
     def _bind(self, name: str, *types: Any, blocks: bool = False) -> Callable[..., int]:
         """Return a driver function that checks its status. Only one that `blocks` frees the GIL."""

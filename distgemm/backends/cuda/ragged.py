@@ -3,6 +3,7 @@
 It is slow at those whose rows end within a 16-byte word, and has none of our activations.
 """
 
+import math
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,15 +12,15 @@ from typing import NamedTuple
 from distgemm.backends.arguments import Activation
 from distgemm.backends.base import Array
 from distgemm.backends.cuda import launch, tiles
-from distgemm.backends.cuda.streams import DualStream
+from distgemm.backends.cuda.streams import DualStream, tensor_map
 from distgemm.core import dtypes
 from distgemm.core.dtypes import DType
 from distgemm.core.geometry import Shape, Strided, batches, ceil_div, offsets, round_up
 
-_ROWS, _CHUNK, _WORD_BYTES = 128, 64, 16
+_ROWS, _WARP_ROWS, _CHUNK, _WORD_BYTES = 128, 16, 64, 16
 _FEWEST_OUTPUTS = 16 * _ROWS * tiles.COLUMNS  # for fewer, cuBLAS's split of the sum wins
 _SHORTEST_EDGE = 32
-_FACTORS, _EPILOGUE = struct.Struct("q2Iq3I"), struct.Struct("=fqi4x")
+_HEAD, _EPILOGUE = struct.Struct("I2H"), struct.Struct("qif48x")  # of `Arguments`
 # An epilogue in registers saves writing and reading a float32 total. By an H100's rates of memory
 # and of products, that takes as long as this many terms. The kernel is slower than cuBLAS's best.
 _PASS_TERMS, _SLOWDOWN = 870, 1.08
@@ -64,7 +65,7 @@ def multiply_finished(
     activation: Activation | None,
 ) -> None:
     """Set `out = activation(alpha * a @ b + bias)`. The rows of `out` and `bias` are contiguous."""
-    epilogue = _EPILOGUE.pack(alpha, launch.address(bias), launch.type_of(bias))
+    epilogue = _EPILOGUE.pack(launch.address(bias), launch.type_of(bias), alpha)
     _run(stream, out, a, b, False, {"ACTIVATION": launch.activation_number(activation)}, epilogue)
 
 
@@ -79,14 +80,25 @@ def _run(
 ) -> None:
     """Launch ragged.cu for an `out` with contiguous rows. `epilogue` ends its arguments."""
     layouts = ((out.shape, out.strides), (a.shape, a.strides), (b.shape, b.strides))
-    loops, target, macros, left, right = _launch_for(layouts, out.dtype, a.dtype)
+    is_aligned = not out.data.ptr % _WORD_BYTES
+    loops, target, macros, maps = _launch_for(layouts, out.dtype, a.dtype, is_aligned)
     macros, terms = macros | epilogue_macros, a.shape[-1]
     chunks = range(ceil_div(terms, _CHUNK))
+    head = _HEAD.pack(terms, *(matrices.shape[0] > 1 for matrices in maps[:2]))
     for out_at, a_at, b_at in offsets(loops, (out.data.ptr, a.data.ptr, b.data.ptr)):
-        arguments = _FACTORS.pack(a_at, *left, b_at, *right, terms) + epilogue
+        packed = (tensor_map(at, *x) for at, x in zip((a_at, b_at, out_at), maps, strict=False))
+        arguments = b"".join((head, *packed, epilogue))
         tiles.run(
             stream, "ragged.cu", "product", macros, target, out_at, chunks, arguments, add=add
         )
+
+
+class _Matrices(NamedTuple):
+    """The arguments of `tensor_map`, but for the address."""
+
+    shape: Shape
+    strides: Shape
+    box_lines: int
 
 
 class _Launch(NamedTuple):
@@ -95,27 +107,43 @@ class _Launch(NamedTuple):
     loops: Sequence[tuple[int, Shape]]  # the batch axes that take a launch for each index
     target: tiles.Output
     macros: dict[str, int]
-    left: Shape  # the strides of a factor's matrices and lines
-    right: Shape
+    maps: Sequence[_Matrices]  # of each factor, and of the result if that is stored in boxes
 
 
 @lru_cache(maxsize=1024)
-def _launch_for(layouts: tuple[tuple[Shape, Shape], ...], result: DType, factor: DType) -> _Launch:
-    """`layouts` has the shape and the strides of the result and of each factor."""
+def _launch_for(
+    layouts: tuple[tuple[Shape, Shape], ...], result: DType, factor: DType, is_aligned: bool
+) -> _Launch:
+    """`layouts` has the shape and the strides of the result and of each factor.
+
+    The result `is_aligned` if it starts on a word.
+    """
     out, a, b = (Strided(*layout) for layout in layouts)
     rows, columns = out.shape[-2:]
-    loops, (count, (between, *strides)) = batches(out.shape[:-2], [out, a, b])
+    loops, (count, (between, a_between, b_between)) = batches(out.shape[:-2], [out, a, b])
     target = tiles.Output(
         (count, between), (rows, out.strides[-2]), (1, 0), (columns, result.itemsize), result
     )
+    maps = [_matrices(a, count, a_between, _CHUNK), _matrices(b, count, b_between, _CHUNK)]
+    steps = (between, out.strides[-2], columns * result.itemsize, *(x[0] for _, x in loops))
+    if result == factor and is_aligned and not math.gcd(*steps) % _WORD_BYTES:
+        maps.append(_matrices(out, count, between, _WARP_ROWS))
     macros = {
         "FACTOR": launch.type_number(factor),
         "TM": _ROWS,
-        "LEFT_BY_TERM": a.strides[-2] == factor.itemsize,
+        "LEFT_BY_TERM": a.strides[-1] != factor.itemsize,
         "RIGHT_BY_TERM": b.strides[-1] == factor.itemsize,
+        "STORES_BOXES": len(maps) > 2,
     }
-    left, right = ((n, max(x.strides[-2:])) for n, x in zip(strides, (a, b), strict=True))
-    return _Launch(loops, target, macros, left, right)
+    return _Launch(loops, target, macros, maps)
+
+
+def _matrices(x: Strided, count: int, between: int, box_lines: int) -> _Matrices:
+    """Describe `count` 16-bit matrices that lie `between` bytes apart. At 0 they are all one."""
+    axes = (-2, -1) if x.strides[-1] == 2 else (-1, -2)
+    (lines, pitch), (elements, _) = ((x.shape[axis], x.strides[axis]) for axis in axes)
+    shape = (count if between else 1, lines, elements)
+    return _Matrices(shape, (between or pitch, pitch), box_lines)
 
 
 def _line_bytes(x: Array) -> int:

@@ -1,7 +1,7 @@
 """CUDA streams and events, and strided copies by the copy engines."""
 
 import ctypes
-from functools import cache
+from functools import cache, lru_cache
 
 import cupy
 import cupyx
@@ -12,6 +12,7 @@ from distgemm.backends.cuda import copy
 from distgemm.backends.cuda.driver import CudaDriver
 from distgemm.backends.cuda.launch import THREADS
 from distgemm.backends.cuda.memory import pitched
+from distgemm.core.geometry import Shape
 from distgemm.core.regions import Region
 
 _yield_core = ctypes.CDLL(None).sched_yield  # unlike that of `os`, this always frees the GIL
@@ -152,6 +153,12 @@ class DualStream:
         for half in self.halves:
             self._event_stream.wait_event(half.record_event())
         return self._event_stream.record_event()
+
+
+@lru_cache(maxsize=1024)
+def tensor_map(address: int, shape: Shape, strides: Shape, box_lines: int) -> bytes:
+    """Return `CudaDriver.tensor_map`. Loops come back to the same addresses."""
+    return _driver().tensor_map(address, shape, strides, box_lines)
 
 
 _driver = cache(CudaDriver)

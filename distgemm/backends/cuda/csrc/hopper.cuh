@@ -31,6 +31,44 @@ INLINE void copy_bulk(unsigned target, long long source, unsigned bytes, unsigne
       : "memory");
 }
 
+// Arrives at a barrier, which then also waits for so many bytes from `load_box`.
+INLINE void arrive_expecting(unsigned barrier, unsigned bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// The driver's description of a batch of matrices, by which the TMA unit moves swizzled boxes of
+// them. What lies beyond a matrix is read as zeros, and is not written.
+struct __align__(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+// Starts the copy of a box to shared memory. The barrier counts its bytes.
+INLINE void load_box(unsigned target, const TensorMap& map, unsigned element, unsigned line,
+                     unsigned matrix, unsigned barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
+      "l"(&map), "r"(element), "r"(line), "r"(matrix), "r"(barrier)
+      : "memory");
+}
+
+// Starts the copy of a box to global memory.
+INLINE void store_box(const TensorMap& map, unsigned element, unsigned line, unsigned matrix,
+                      unsigned source) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(element), "r"(line), "r"(matrix), "r"(source)
+      : "memory");
+}
+
+// Waits until this thread's copies by `store_box`, but for the LAST ones, have read their sources.
+template <int LAST>
+INLINE void await_boxes_but() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LAST) : "memory");
+}
+
 // Starts a copy of 16 bytes, which may be KEPT in the L1 cache. Unless `wanted`, it writes zeros.
 template <bool KEPT>
 INLINE void copy_word(unsigned target, long long source, bool wanted) {

@@ -4,6 +4,7 @@
 //   FACTOR      F16 or BF16
 //   TM          128, and the consumers divide the rows, or 64, and they divide the columns
 //   ACTIVATION  if it is defined: applies to the sums in their registers, after any bias
+//   ONLY_TMA    if it is defined: the TMA unit fills the buffers, and no thread copies to them
 
 #include "elements.cuh"
 #include "hopper.cuh"
@@ -31,6 +32,12 @@ constexpr int PASS = 128, PASS_BYTES = 128 * PASS;  // columns that a warpgroup 
 constexpr int STAGING = STAGES * STAGE_BYTES, BARRIERS = STAGING + 2 * PASS_BYTES;
 constexpr int SPARE = BARRIERS + 128;  // where there is a word for each column of each consumer
 constexpr unsigned BAND = 16;
+
+#ifdef ONLY_TMA
+constexpr unsigned COPYING_THREADS = 0;
+#else
+constexpr unsigned COPYING_THREADS = 128;
+#endif
 
 extern __shared__ __align__(1024) unsigned char memory[];
 
@@ -262,7 +269,7 @@ INLINE void form(const Tiles& t, Ring ring, unsigned group, Ending ending, End e
       const Factor<LEFT_WAY> left(ring.buffer() + 128 * down);
       const Factor<RIGHT_WAY> right(ring.buffer() + LEFT_BYTES + 128 * across);
       await_phase(ring.full(), ring.parity);
-      publish();
+      if (COPYING_THREADS) publish();
       begin_products();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
@@ -284,8 +291,9 @@ INLINE void form(const Tiles& t, Ring ring, unsigned group, Ending ending, End e
 }
 
 // The body of a kernel of 384 threads. The 128 producers call `gather(tile, ring, thread)`, which
-// fills a buffer for each chunk. A buffer is full once each of them has called
-// `arrive_after_words`, and `bulk_copies` copies by `copy_bulk` have finished.
+// fills a buffer for each chunk. A buffer is full once the COPYING_THREADS have called
+// `arrive_after_words`, and the bytes of `bulk_copies` calls of `copy_bulk` or `arrive_expecting`
+// have come.
 template <bool LEFT_WAY, bool RIGHT_WAY, typename Gather, typename Ending = Store,
           typename End = SameEnd>
 INLINE void form_tiles(const Tiles& t, unsigned bulk_copies, Gather gather, Ending ending = {},
@@ -293,7 +301,7 @@ INLINE void form_tiles(const Tiles& t, unsigned bulk_copies, Gather gather, Endi
   Ring ring = {unsigned(__cvta_generic_to_shared(memory)), 0, 0};
   if (threadIdx.x < STAGES) {
     const Ring slot = {ring.base, threadIdx.x};
-    make_barrier(slot.full(), 128 + bulk_copies);
+    make_barrier(slot.full(), COPYING_THREADS + bulk_copies);
     make_barrier(slot.empty(), 8);  // the multiplying warps
     publish();
   }
