@@ -45,7 +45,11 @@ def measure_products(bench: Bench, backend: str) -> None:
     largest: dict[str, Contender] = {}  # by kind of job: the one with the most workers
     for group in [counts] if _fit_together(counts, devices, a.nbytes) else [[n] for n in counts]:
         with contextlib.ExitStack() as stack:
-            engines = {n: stack.enter_context(Engine(backend=backend, workers=n)) for n in group}
+            engines = {}
+            for n in group:
+                engines[n] = stack.enter_context(Engine(backend=backend, workers=n))
+                if devices and n == 1:  # while it is the only engine, as a user's would be
+                    _measure_tensors(engines[1], bench, whole, a, b)
             for kind, make in _CONTENDERS.items():
                 bench.announce(f"measuring {recorders[kind].work}")
                 contenders = [
@@ -54,8 +58,6 @@ def measure_products(bench: Bench, backend: str) -> None:
                 ]
                 timings[kind] += time_in_turns(recorders[kind], contenders)
                 largest[kind] = contenders[-1]
-            if devices and 1 in engines:
-                _measure_tensors(engines[1], bench, whole, a, b)
     for kind, (one, *several) in timings.items():
         recorder, target = recorders[kind], _SHARING_TARGETS.get(kind) if devices == 1 else None
         for timing in several:
