@@ -85,9 +85,7 @@ def send(connection: socket.socket, message: list[Any], descriptor: int | None =
 def receive(connection: socket.socket) -> tuple[list[Any], int | None]:
     """Wait for a message. Returns it, and the file descriptor that came with it, if any."""
     data, descriptors, _, _ = socket.recv_fds(connection, _LONGEST_MESSAGE_BYTES, 1)
-    if not data:
-        raise ConnectionError("the other end has closed the connection")
-    return msgpack.unpackb(data), descriptors[0] if descriptors else None
+    return _unpack(data), descriptors[0] if descriptors else None
 
 
 def receive_within(connection: socket.socket, seconds: float, spins: bool) -> list[Any] | None:
@@ -101,7 +99,11 @@ def receive_within(connection: socket.socket, seconds: float, spins: bool) -> li
         if time.monotonic() >= deadline:
             return None
         os.sched_yield()  # the other process may have been woken on this very core
-    if not (data := connection.recv(_LONGEST_MESSAGE_BYTES)):
+    return _unpack(connection.recv(_LONGEST_MESSAGE_BYTES))
+
+
+def _unpack(data: bytes) -> list[Any]:
+    if not data:
         raise ConnectionError("the other end has closed the connection")
     message: list[Any] = msgpack.unpackb(data)
     return message

@@ -1,6 +1,5 @@
 """Giving a step its panels: cached in a slot, read in place, or brought by the cheapest way."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -51,7 +50,7 @@ class PanelLoader:
         port, shape = self._workspace.schedule.grid.op.inputs[number], shape_of(region)
         strides = port.strides(shape, self._message.sources[number].transposed)
         name = getattr(region[0], "kept_as", None) if region and self._uses_kept else None
-        resident = self._kept(name, shape, strides)
+        resident = name and self._stages.kept_panel(name, shape, strides, self._message.job)
         if not (is_kept := resident is not None):
             fragments = list(self._sources[number].fragments(region) or ())
             resident = self._in_place(number, fragments, strides)
@@ -71,12 +70,6 @@ class PanelLoader:
         panels.popitem(last=False)
         panels[region] = panel
         return panel
-
-    def _kept(self, name: PanelId | None, shape: Shape, strides: Shape) -> Array:
-        """Return the panel that an earlier job has kept under this name, or None."""
-        stages, whole = self._stages, (range(math.prod(shape)),)
-        flat = name and stages.replicas.find(name, None, whole, self._message.job)
-        return None if flat is None else stages.backend.restride(flat, shape, strides)
 
     def _keeping(self, name: PanelId | None, slot: Array) -> list[ReplicaFill]:
         """Return the copy that keeps a panel under its name, if it has one and there is room."""

@@ -177,19 +177,10 @@ class Pipeline:
             return self._run(message, runs, hooks)
 
     def _run(self, message: TaskMessage, runs: Sequence[range], hooks: TaskHooks) -> Usage:
-        running = _RunningTask(message.job)
-        with self._changed:
-            self._check_open(message.job)
-            self._tasks.add(running)
-        try:
+        with self._counted(message.job) as running:
             if isinstance(message, Compute):
                 return self._compute(message, runs, hooks, running.fence)
             return self._copy_or_reduce(message, runs, hooks, running)
-        except BaseException:
-            self._collections_due = _COLLECTIONS_AFTER_FAILURE
-            raise
-        finally:
-            self._end(running)
 
     def replay(
         self, job: str, recording_id: Hashable, run: Callable[[Recording, threading.Event], None]
@@ -200,29 +191,34 @@ class Pipeline:
         """
         # It adds no working memory, so other engines may keep theirs.
         turn = self._turns and self._turns.taken(self, sys.maxsize, lambda: self._check_open(job))
-        with turn or contextlib.nullcontext():
+        with turn or contextlib.nullcontext(), self._counted(job) as running:
             with self._changed:
-                self._check_open(job)
                 if self._running:
                     raise LookupError("another job is running")
                 recording = self.memory.take_recorded(recording_id)
                 self._workspace, self._running = None, 1
-                self._tasks.add(running := _RunningTask(job))
             try:
                 self.stages.exchange.begin_job()
                 run(recording, running.stop)
-            except BaseException:
-                self._collections_due = _COLLECTIONS_AFTER_FAILURE
-                raise
             finally:
                 self._leave()
-                self._end(running)
 
-    def _end(self, running: _RunningTask) -> None:
+    @contextlib.contextmanager
+    def _counted(self, job: str) -> Iterator[_RunningTask]:
+        """Count the block as a task of a job, which `cancel` stops and `close` waits for."""
         with self._changed:
-            self._tasks.remove(running)
-            self._tasks_ended += 1
-            self._changed.notify_all()
+            self._check_open(job)
+            self._tasks.add(running := _RunningTask(job))
+        try:
+            yield running
+        except BaseException:
+            self._collections_due = _COLLECTIONS_AFTER_FAILURE
+            raise
+        finally:
+            with self._changed:
+                self._tasks.remove(running)
+                self._tasks_ended += 1
+                self._changed.notify_all()
 
     def task_io(
         self, job: str, stop: threading.Event, permit: Callable[[], None] = _nothing

@@ -52,7 +52,7 @@ class Kept(NamedTuple):
 
 
 class Uploaded(NamedTuple):
-    """A panel that comes from the client's memory or from a file."""
+    """A panel that the client serves from its own memory."""
 
     slot: Array
     region: Region

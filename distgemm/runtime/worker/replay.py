@@ -5,7 +5,6 @@ the job in the usual way.
 """
 
 import contextlib
-import math
 import pickle
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -29,6 +28,9 @@ from distgemm.transport.handle import OperandHandle
 from distgemm.transport.replicas import ChunkId
 from distgemm.transport.task_io import TaskIO
 from distgemm.transport.worker_chunks import KeptChunksRef, ReplayedChunksHandle, chunk_key
+
+# Dask takes a chunk in within this time. Behind a longer step, that does not delay the job's end.
+_STORING_SECONDS = 0.0005
 
 
 class Replay:
@@ -68,8 +70,10 @@ class Replay:
                 self._download(recorded)
             elif recorded.step.last:
                 sink.commit_chunk(recorded.tile)
-            kernel_seconds += end.seconds_since(start)
+            kernel_seconds += (seconds := end.seconds_since(start))
             tracer.add_device(Stage.COMPUTE, start, end)
+            if seconds > _STORING_SECONDS and recorded is not recording.steps[-1]:
+                self._task_io.chunk_store.wake()
         self._has_ended = True
         self.close()
         traffic = sum((transfer.traffic for transfer in self._transfers), NO_TRAFFIC)
@@ -141,10 +145,9 @@ class Replay:
                 raise LookupError("a chunk is not aligned")
             return view
         if isinstance(source, Kept):
-            whole = (range(math.prod(source.shape)),)
-            if (flat := stages.replicas.find(source.name, None, whole, task_io.job)) is None:
+            if (kept := stages.kept_panel(*source, task_io.job)) is None:
                 raise LookupError("a kept panel has been dropped")
-            return self._backend.restride(flat, source.shape, source.strides)
+            return kept
         if isinstance(source, Gathered):
             for target, outer, part, inner in source.copies:
                 stages.device_ops.stream.gather(target, outer, self._view(operand, part), inner)

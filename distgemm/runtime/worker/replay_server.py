@@ -10,9 +10,7 @@ from typing import Any
 from distgemm.core.events import Reading
 from distgemm.runtime.messages import ReplayOperand
 from distgemm.runtime.worker.pipeline import Pipeline
-from distgemm.runtime.worker.recording import (
-    Recording,
-)
+from distgemm.runtime.worker.recording import Recording
 from distgemm.runtime.worker.replay import Replay
 from distgemm.runtime.worker.tracing import Tracer
 from distgemm.transport import wire

@@ -1,6 +1,7 @@
 """One job's memory on one device, divided into the slots that its schedule asks for."""
 
 import itertools
+import math
 import threading
 import zlib
 from collections import OrderedDict, deque
@@ -12,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distgemm.backends.base import Array, Backend, DeviceOps, StreamEvent
-from distgemm.core.regions import Region
+from distgemm.core.geometry import Shape
+from distgemm.core.regions import PanelId, Region
 from distgemm.ops.common import projection
 from distgemm.ops.common.activation_record import ActivationRecord
 from distgemm.ops.common.checker import Checker
@@ -42,6 +44,11 @@ class Stages:
     verify: ThreadPoolExecutor  # one thread, which reads the result of each tile's check
     downloads: Channel
     journal: ThreadPoolExecutor  # one thread, which tells the client of written tiles
+
+    def kept_panel(self, name: PanelId, shape: Shape, strides: Shape, job: str) -> Array:
+        """Return the panel that an earlier job has kept under this name, or None."""
+        flat = self.replicas.find(name, None, (range(math.prod(shape)),), job)
+        return None if flat is None else self.backend.restride(flat, shape, strides)
 
 
 @dataclass(frozen=True)

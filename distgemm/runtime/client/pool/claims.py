@@ -121,9 +121,8 @@ class Claims:
         waiting, latest = self._waiting.copy(), time.monotonic() - _WAIT_SECONDS
         if due := [number for number, x in waiting.items() if x.since <= latest]:
             self._link.start(self._announce(due))
-        if len(due) < len(waiting) and not self._is_due_to_run:
-            self._is_due_to_run = True
-            self._run_later()
+        if len(due) < len(waiting):
+            self._run_soon()
 
     async def _announce(self, numbers: Iterable[int]) -> None:
         """Tell the scheduler of these claims. The futures of a worker that has left are lost."""

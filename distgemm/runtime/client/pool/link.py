@@ -42,7 +42,8 @@ class Link:
     def __init__(self, client: Client, engine: str, patience_seconds: float) -> None:
         self.client: Any = client
         self.waiters: set[asyncio.Task[None]] = set()  # what `start` has begun, until it ends
-        self.is_closing = self._will_show_work = False
+        self.is_closing = False  # once the engine is, which then waits for no lease
+        self._will_show_work = False
         self.behind_scheduler: dict[str, bool] = {}  # by worker: whether it is closed to this host
         self.engine, self._patience_seconds = engine, patience_seconds
         self._stalled_until = 0.0  # until then calls fail at once, so that cleanup is not slow too

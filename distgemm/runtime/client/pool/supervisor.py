@@ -49,7 +49,6 @@ class Supervisor:
         self._attempts: dict[str, dict[int, float]] = {}
         self._attempts_lock = threading.RLock()
         self.heartbeat = Heartbeat(link, config.silence_seconds, self)
-        self.closing = False  # whether the engine is closing, and so waits for no lease
         self._given_up: dict[str, psutil.Process | None] = {}  # with the process, if it was killed
 
     def watch(self, worker: str) -> None:
@@ -150,7 +149,7 @@ class Supervisor:
         for worker in writers:
             self._disconnect(worker, kill=True)
         stopped = self._have_stopped(writers)
-        time.sleep(0 if stopped or self.closing else self._silence_seconds)
+        time.sleep(0 if stopped or self._link.is_closing else self._silence_seconds)
         return stopped
 
     def _disconnect(self, worker: str, kill: bool) -> None:

@@ -191,7 +191,7 @@ class WorkerPool:
 
     def close(self) -> None:
         """Free all resident chunks, close the workers' contexts, and stop watching them."""
-        self.setup.closed = self.supervisor.closing = self.link.is_closing = True
+        self.setup.closed = self.link.is_closing = True
         self.budget.free_all()
         with contextlib.suppress(BackendUnavailable):
             self.link.call(self.link.settle())
