@@ -91,7 +91,7 @@ INLINE void form(const Arguments& a, unsigned base, Ring slices, Ring weights) {
         if (!half && used && !lane) arrive(used);
       }
       used = weights.empty();
-      if (!tap && !lane) arrive(slice);
+      if (!tap) arrive(slice);  // each thread, since each has loaded from it
     }
     await_products<0>();
 #pragma unroll
@@ -108,13 +108,14 @@ extern "C" __global__ void __launch_bounds__(512, 1) convolve(const __grid_const
   const unsigned base = __cvta_generic_to_shared(memory), thread = threadIdx.x;
   const Ring slices = {base + SLICE_BARRIERS, a.buffers};
   const Ring weights = {base + WEIGHT_BARRIERS, a.stages};
-  const auto make_barriers = [&](Ring ring, unsigned fillers) {
+  const auto make_barriers = [&](Ring ring, unsigned fillers, unsigned readers) {
     ring.index = thread;
     if (thread >= ring.length) return;
     make_barrier(ring.full(), fillers);
-    make_barrier(ring.empty(), 8);  // the multiplying warps
+    make_barrier(ring.empty(), readers);
   };
-  make_barriers(slices, 128), make_barriers(weights, WIDTH);
+  make_barriers(slices, 128, 256);   // the multiplying threads
+  make_barriers(weights, WIDTH, 8);  // and their warps
   if (!thread) make_barrier(base + READY, WRITERS), make_barrier(base + STAGED, 256);
   if (thread < 32) in_shared<unsigned>(ZEROS + 4 * thread) = 0;
   publish();
