@@ -189,6 +189,7 @@ def test_the_driver_sees_the_planned_memory_and_no_more(limited, rng, dtype, lim
     def release(dask_worker):
         for context in dask_worker.extensions["distgemm"].values():
             context.pipeline.release_if_idle(0)
+            context.pipeline.stages.backend.allocator.release_unused()  # of earlier tests
 
     engine = limited(workers=1, memory_limit=limit)
     a = np.tile(random(rng, (1024, 8192), dtype), (8, 1))
