@@ -1,9 +1,12 @@
 """The figures of a benchmark run, and their JSON."""
 
+import json
 import math
 import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,9 @@ class Results:
     comparisons: list[Comparison] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
+    def to_json(self) -> str:
+        """Return the report's text. A figure may be a scalar of NumPy's."""
+        document = {
             "version": 1,
             "machine": self.machine,
             "timings": [
@@ -64,6 +68,7 @@ class Results:
             "comparisons": [asdict(c) | {"met": c.met} for c in self.comparisons],
             "skipped": self.skipped,
         }
+        return json.dumps(document, indent=2, default=np.generic.item)
 
 
 def _finite(value: float | None) -> float | None:

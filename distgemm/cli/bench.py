@@ -1,6 +1,5 @@
 """`distgemm bench`: this machine's figures beside its limits and its peers."""
 
-import json
 import sys
 
 import click
@@ -100,7 +99,7 @@ def bench(
     finally:
         if results.timings or not sys.exception():
             click.echo(table.render(results))
-            write_report(report, json.dumps(results.to_dict(), indent=2))
+            write_report(report, results.to_json())
     if wrong := [f"{t.contender} on {t.work}" for t in results.timings if not t.correct]:
         raise JobFailed(f"wrong results from {'; '.join(wrong)}")
 

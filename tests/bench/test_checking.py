@@ -1,5 +1,7 @@
 """The benchmark's check must be able to fail."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -61,3 +63,11 @@ def test_a_convolution_with_one_position_raises_no_alarm():
         x, w = (random_array(s, np.dtype("f2"), seed) for s in (layer.x_shape, layer.w_shape))
         reference = ConvReference(layer, x, w)
         assert reference.error(loops(x.astype("f8"), w).astype("f2")) < reference.bound
+
+
+def test_the_report_takes_figures_that_numpy_has_computed():
+    recorder = Recorder(Results(), "work", None, repeats=1, with_targets=True)
+    timing = recorder.add("ours", [np.float32(2)], None)
+    recorder.add_cost(timing, "a cost", np.median([1, 3]), limit=2.5)
+    report = json.loads(recorder.results.to_json())
+    assert report["timings"][0]["seconds"] == 2 and report["comparisons"][0]["met"] is True
