@@ -325,8 +325,6 @@ def _values_of(operand: Operand) -> HostArray | Spec:
     """Return the values of a small operand, or else its Spec."""
     if operand.spec.nbytes > _MOST_READ_BYTES:
         return operand.spec
-    if isinstance(operand, ResidentOperand):
-        return np.asarray(operand.session.get(operand, None))
     return np.asarray(operand.load())
 
 

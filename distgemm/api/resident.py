@@ -16,6 +16,7 @@ from distgemm.core.chunks import Chunks, grow_edges, shrink_edges
 from distgemm.core.dtypes import HostArray, Spec
 from distgemm.core.errors import DistgemmError, DoesNotFit, InvalidInput
 from distgemm.core.geometry import ceil_div, round_up, shape_of
+from distgemm.core.regions import Region, bounding_box, copy_region, from_corner
 from distgemm.core.units import GiB, MiB, format_bytes, format_count, format_shape
 from distgemm.core.views import View
 from distgemm.operands.common.base import ExportContext, Operand, Source, Span
@@ -250,6 +251,18 @@ def pattern_operand_of(resident: Resident, transposed: bool) -> PatternOperand:
     return resident._patterns[transposed]
 
 
+class _FetchingHandle(OperandHandle):
+    """Reads a Resident in the client's process, by a `get` for each region."""
+
+    def __init__(self, operand: "ResidentOperand") -> None:
+        self._operand = operand
+
+    def read(self, region: Region, target: HostArray) -> None:
+        operand, box = self._operand, bounding_box(region)
+        part = operand.own_view(View.whole(operand.spec.shape).part(box))
+        copy_region(target, operand.session.get(part, None), from_corner(region, box))
+
+
 class ResidentOperand(Operand):
     """A Resident as a job's input. Of a sparse one it is the array of blocks.
 
@@ -285,7 +298,9 @@ class ResidentOperand(Operand):
         return ResidentOperand(self.name, self.session, self.chunk_refs, views)
 
     def open(self, writable: bool = False) -> OperandHandle:
-        raise InvalidInput(f"{self.name} is a Resident of a closed engine; put it on another")
+        if self.session.closed:
+            raise InvalidInput(f"{self.name} is a Resident of a closed engine; put it on another")
+        return _FetchingHandle(self)
 
     @property
     def spans(self) -> Sequence[Span]:

@@ -12,7 +12,16 @@ from distgemm.api.engine import session_of
 from distgemm.ops import in_process
 from distgemm.transport.arrays import to_cupy
 from distgemm.transport.device_chunk import is_cupy
-from tests.support import BACKEND, assert_close, assert_product, held, random, wait_until, wide
+from tests.support import (
+    BACKEND,
+    assert_close,
+    assert_product,
+    held,
+    random,
+    run_in_parts,
+    wait_until,
+    wide,
+)
 
 
 def test_nothing_is_computed_before_it_is_asked_for(api, rng):
@@ -62,6 +71,16 @@ def test_the_result_is_valid_after_its_engine_has_closed(engine, rng):
     for scheduler in ("threads", engine.client):
         assert_product(result.compute(scheduler=scheduler), a, a)
         assert_product(product.compute(scheduler=scheduler), *[a.astype("f2")] * 2)
+
+
+@pytest.mark.parametrize("where", ["threads", "workers"])
+def test_the_totals_of_a_split_sum_take_resident_addends(engine, rng, where):
+    a, b, c, bias = (random(rng, shape) for shape in ((40, 90), (90, 30), (30, 45), 30))
+    operands = [da.from_array(a, 25), b, engine.put(c).T[5:]]
+    result = run_in_parts(engine, "gemm", operands, {"beta": 2, "bias": engine.put(bias)}, 3)
+    assert any(name.startswith("part-") for name, *_ in result.dask if isinstance(name, str))
+    got = result.compute(scheduler=engine.client if where == "workers" else where)
+    assert_close(got, wide(a) @ wide(b) + 2 * wide(c).T[5:] + bias)
 
 
 def test_a_finished_plan_takes_them_and_later_changes_do_not_count(engine, rng):
