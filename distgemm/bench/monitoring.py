@@ -5,7 +5,7 @@ monitoring costs.
 """
 
 import contextlib
-import json
+import re
 import statistics
 import threading
 import time
@@ -27,6 +27,8 @@ _TARGET = 1 / 1.02
 _TURN_SECONDS, _QUICK_TURN_SECONDS = 0.5, 0.01  # long enough for events to be sent meanwhile
 _POLL_SECONDS = 1.0  # as the page's
 _ON, _OFF = "monitored", "unmonitored"
+# Parsing all of jobs.json is a browser's work. Here it would hold the client's GIL for 3 ms.
+_JOB_ID = re.compile(r'"id":"(\w+)"')
 
 
 def run(engine: Engine, bench: Bench) -> None:
@@ -101,8 +103,8 @@ def _watched(engine: Engine) -> Iterator[None]:
     def watch() -> None:
         pause = _POLL_SECONDS / 4
         while not stop.wait(pause):
-            jobs = json.load(get(f"{engine.dashboard_url}/jobs.json"))["jobs"]
-            get(f"{engine.dashboard_url}/job.json?id={jobs[0]['id'] if jobs else ''}").read()
+            first = _JOB_ID.search(get(f"{engine.dashboard_url}/jobs.json").read().decode())
+            get(f"{engine.dashboard_url}/job.json?id={first[1] if first else ''}").read()
             pause = _POLL_SECONDS
 
     publisher = session_of(engine).publisher
