@@ -109,10 +109,9 @@ def usual(op: Op, capabilities: Capabilities, columns: int) -> Tolerance:
     is_coarse = method.precision == "tf32" or method.factor in dtypes.FLOAT8
     by_terms = 8 * unit + 6 * _TF32_UNIT / root * is_coarse
     by_results = 4 * (_unit(op.output.dtype) + root * unit)
-    spread = math.sqrt(columns)
-    return Tolerance(
-        by_terms / spread, by_results / spread, 4 * spread * worst_case(op, capabilities).floor
-    )
+    spread, floor = math.sqrt(columns), worst_case(op, capabilities).floor
+    own = 2 * _unit(dtypes.FLOAT64)  # the check rounds too, as it adds up a row
+    return Tolerance(by_terms / spread, by_results / spread + own, 4 * spread * floor)
 
 
 def between_copies(columns: int) -> Tolerance:

@@ -69,7 +69,12 @@ def test_a_worker_that_is_always_wrong_is_left_out(small, workers, op, seed):
 
 def detected(dtype, columns, terms):
     """Return the least error that docs/faults.md promises to find, as a share of an element."""
-    by_type = {"f2": 4e-3, "V2": 3e-2, "f4": 3e-6 * terms**0.5, "f8": 6e-15 * terms**0.5}
+    by_type = {
+        "f2": 4e-3,
+        "V2": 3e-2,
+        "f4": 3e-6 * terms**0.5,
+    }
+    by_type["f8"] = 6e-15 * terms**0.5 + 4e-16 * columns**0.5
     part = {"c8": "f4", "c16": "f8"}.get(dtype.str[1:], dtype.str[1:])
     return by_type[part] * columns**0.5 * (2 if dtype.kind == "c" else 1)
 
@@ -89,6 +94,13 @@ def test_the_size_of_error_that_is_detected(engine, rng, dtype, columns, terms):
     with striking(engine, workers, injected.add, 3, size) as struck:
         got = engine.matmul(a, b, tasks=8, verify=True)
     assert struck[0] and got.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(("columns", "terms"), [(57, 1), (500, 5), (4096, 1)])
+def test_the_rounding_of_the_check_itself_puts_no_tile_in_doubt(engine, rng, columns, terms):
+    a, b = random(rng, (1000, terms), "f8"), random(rng, (terms, columns), "f8")
+    assert_close(engine.matmul(a, b, verify=True), a @ b)
+    assert not engine.last_report.tiles_recomputed
 
 
 @pytest.mark.sampled(every=2)
