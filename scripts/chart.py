@@ -46,7 +46,7 @@ def draw(table: list[Row], path: Path) -> None:
         axes.set_yticks(places, [row.label for row in table])
         axes.set_xlim(0, 1.12 * max(row.speed for row in table))
         axes.set_ylim(len(table) - 0.4, -0.6)
-        axes.set_xlabel("distgemm's speed over the peer's, on one H100")
+        axes.set_xlabel("distgemm's speed over the peer's, on one H200")
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(loc="lower right", frameon=False)
         figure.savefig(path, metadata={"Date": None})
