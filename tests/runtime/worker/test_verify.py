@@ -69,11 +69,7 @@ def test_a_worker_that_is_always_wrong_is_left_out(small, workers, op, seed):
 
 def detected(dtype, columns, terms):
     """Return the least error that docs/faults.md promises to find, as a share of an element."""
-    by_type = {
-        "f2": 4e-3,
-        "V2": 3e-2,
-        "f4": 3e-6 * terms**0.5,
-    }
+    by_type = {"f2": 4e-3, "V2": 3e-2, "f4": 3e-6 * terms**0.5}
     by_type["f8"] = 6e-15 * terms**0.5 + 4e-16 * columns**0.5
     part = {"c8": "f4", "c16": "f8"}.get(dtype.str[1:], dtype.str[1:])
     return by_type[part] * columns**0.5 * (2 if dtype.kind == "c" else 1)
