@@ -20,6 +20,7 @@ from distgemm.core.events import Usage
 from distgemm.core.version import exact_version
 from distgemm.runtime.messages import Copy, Profile, Settings, TaskRanges
 from distgemm.runtime.worker.worker_context import WorkerContext, WorkerContexts
+from distgemm.transport.chunk_store import Key
 from distgemm.transport.neighbours.group import PeerPath
 from distgemm.transport.replicas import ChunkId
 from distgemm.transport.worker_chunks import chunk_key
@@ -83,10 +84,12 @@ def set_monitored(engine: str, on: bool, dask_worker: Any) -> None:
     contexts[engine].set_monitored(on)
 
 
-async def cancel_job(engine: str, job: str, dask_worker: Any) -> None:
-    """Stop a job's tasks on a worker."""
+async def cancel_job(engine: str, job: str, dask_worker: Any, unwanted: Sequence[Key] = ()) -> None:
+    """Stop a job's tasks on a worker, and then free the `unwanted` chunks that they have kept."""
     if context := WorkerContexts.of(dask_worker).get(engine):
         await asyncio.to_thread(context.pipeline.cancel, job)
+        if unwanted:
+            context.chunk_store.free(list(unwanted))
 
 
 async def meet_neighbours(

@@ -13,6 +13,7 @@ from distgemm.backends.registry import open_backend
 from distgemm.ops.common.kernel import KernelContext
 from distgemm.ops.registry import make_kernel
 from distgemm.runtime.worker import replay, workspace
+from distgemm.runtime.worker.pipeline import Pipeline
 from distgemm.runtime.worker.transfers import Channel
 from distgemm.transport.neighbours import probe
 from distgemm.transport.neighbours.link import Link
@@ -65,6 +66,19 @@ def in_replays(fault, *arguments):
 
     _state["undo"].append((replay.Replay, "finish", finish))
     replay.Replay.finish = faulty_finish
+
+
+def cancel_late():
+    """Have a request to cancel wait until the worker's tasks have ended, as after a freeze."""
+    cancel = Pipeline.cancel
+
+    def late_cancel(pipeline, job):
+        while job in [task.job for task in pipeline._tasks.copy()]:
+            time.sleep(0.05)
+        cancel(pipeline, job)
+
+    _state["undo"].append((Pipeline, "cancel", cancel))
+    Pipeline.cancel = late_cancel
 
 
 def signal_self(tile, number):

@@ -8,6 +8,7 @@ times a second look at every worker; sending a task and taking its outcome do no
 import contextlib
 import logging
 import queue
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,6 +48,7 @@ from distgemm.runtime.client.scheduling.queues import Queues
 from distgemm.runtime.client.scheduling.stealing import Stealing
 from distgemm.runtime.messages import Profile
 from distgemm.runtime.rpc import Restarted
+from distgemm.transport.chunk_store import Key
 
 _log = logging.getLogger("distgemm")
 
@@ -174,10 +176,18 @@ class Driver:
                     self._count_as_retry(attempt, "it has stopped answering")
 
     def _cancel(self, workers: Collection[str]) -> Collection[str]:
-        """Stop the round on these workers, and return those that confirmed it at once."""
-        round_, supervisor = self._round, self._pool.supervisor
+        """Stop the round on these workers, and return those that confirmed it at once.
+
+        Each then frees what its attempts in flight have kept, perhaps long after the job's end.
+        """
+        round_, unwanted = self._round, defaultdict[str, list[Key]](list)
+        for attempt in self._dispatch.in_flight.values():
+            if round_.done.get(attempt.task) != attempt.worker:
+                unwanted[attempt.worker] += round_.kept_keys(attempt.task, attempt.worker)
         try:
-            stopped, answered = supervisor.cancel(round_.id, workers, round_.writes_shared_memory)
+            stopped, answered = self._pool.supervisor.cancel(
+                round_.id, workers, round_.writes_shared_memory, unwanted
+            )
             self.has_stray_writers |= not stopped
             return answered
         finally:

@@ -19,8 +19,9 @@ from distgemm.planning.hardware import Rates
 from distgemm.planning.plan import Plan
 from distgemm.runtime.messages import Compute, TaskMessage
 from distgemm.transport.base import OperandRef
+from distgemm.transport.chunk_store import Key
 from distgemm.transport.views import PartialRef
-from distgemm.transport.worker_chunks import WorkerChunksRef
+from distgemm.transport.worker_chunks import KeptChunksRef, WorkerChunksRef, chunk_key
 
 
 @dataclass(eq=False)
@@ -155,6 +156,14 @@ class Round:
         by_name = {ref.name: ref for ref in refs}
         for batch in self.batches:
             batch.relocate(by_name)
+
+    def kept_keys(self, task: int, worker: str) -> list[Key]:
+        """Return the keys of the chunks that a task leaves on a worker, if it keeps its result."""
+        batch, numbers = self.locate(task)
+        if not isinstance(sink := batch.message.sink, KeptChunksRef):
+            return []
+        boxes = batch.message.boxes(numbers)
+        return [chunk_key(sink.name, sink.chunks.number(box), worker) for box in boxes]
 
     def undo(self, worker: str) -> list[int]:
         """Mark the tasks that a worker has done as not done, and return them."""

@@ -14,7 +14,7 @@ import distgemm as dg
 from distgemm.api.engine import session_of
 from tests.support import BACKEND, assert_close, held, injected, wait_until
 from tests.support.places import values_of
-from tests.support.workloads import LIMIT, staffed, striking, workload
+from tests.support.workloads import LIMIT, injecting, staffed, striking, workload
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +85,26 @@ def test_an_idle_worker_repeats_the_tasks_of_a_slow_one(mortal):
     assert report.tasks_repeated and "repeated" in str(report)
     assert report.seconds < 3.5, "the job has waited for the slow task"
     assert work.bits(mortal) == expected
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_task_that_ends_after_its_job_leaves_no_chunk(mortal, tmp_path, collected, is_cancelled):
+    def is_idle(dask_worker):
+        return not any(x.pipeline.activity() for x in dask_worker.extensions["distgemm"].values())
+
+    work, slow = workload("gemm").in_files(tmp_path), list(staffed(mortal))[:1]
+    with injecting(mortal, injected.cancel_late):
+        with hanging_reads(mortal, slow, tmp_path / "flag"):
+            job = mortal.submit(work.op, *work.operands, **work.options, keep=True)
+            if is_cancelled:
+                wait_until(lambda: not mortal.client.run(is_idle)[slow[0]])
+                assert job.cancel()
+            else:
+                job.result().free()
+                assert job.report.tasks_repeated
+            wait_until(lambda: not held(mortal.client))
+        wait_until(lambda: all(mortal.client.run(is_idle).values()))
+        wait_until(lambda: not held(mortal.client), 10)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import asyncio
 import concurrent.futures
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from distributed import Client, fire_and_forget
@@ -111,15 +111,18 @@ class Link:
         seconds: float,
         *arguments: Any,
         wanted: Callable[[str], bool] = lambda _: True,
+        keywords: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> dict[str, Any]:
         """Call a function on workers, and return each one's result or error.
 
         A worker gets `seconds` to answer, unless it leaves or ceases to be `wanted` before that.
+        `keywords` has further arguments for some of the workers.
         """
 
         async def on(worker: str) -> Any:
+            own = (keywords or {}).get(worker, {})
             reply = background_task(
-                self.client.run(function, *arguments, workers=[worker], on_error="return")
+                self.client.run(function, *arguments, workers=[worker], on_error="return", **own)
             )
             try:
                 for _ in range(int(seconds / _LISTED_SECONDS) + 1):

@@ -4,7 +4,8 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import psutil
@@ -16,6 +17,7 @@ from distgemm.runtime.client.pool.config import EngineConfig
 from distgemm.runtime.client.pool.heartbeat import Heartbeat
 from distgemm.runtime.client.pool.link import Link
 from distgemm.runtime.client.pool.membership import Membership
+from distgemm.transport.chunk_store import Key
 from distgemm.transport.ipc_server import IpcServer
 
 _log = logging.getLogger("distgemm")
@@ -103,16 +105,23 @@ class Supervisor:
         process = self._given_up[worker]
         return process is not None and processes.await_exit(process)
 
-    def cancel(self, job: str, workers: Collection[str], shared_memory: bool = False) -> Cancelled:
-        """Stop a job's tasks on these workers.
+    def cancel(
+        self,
+        job: str,
+        workers: Collection[str],
+        shared_memory: bool = False,
+        unwanted: Mapping[str, list[Key]] | None = None,
+    ) -> Cancelled:
+        """Stop a job's tasks on these workers, each of which then frees its `unwanted` chunks.
 
         If they write to the client's `shared_memory`, those of this host are stopped at any price.
         """
+        ask = partial(self._ask_to_cancel, job, unwanted or {})
         try:
-            answers = self._ask_to_cancel(job, workers, _CANCEL_SILENCES * self._silence_seconds)
+            answers = ask(workers, _CANCEL_SILENCES * self._silence_seconds)
             late = _timed_out(answers)
             near = [w for w in late if shared_memory and self._ipc_server.process_of(w) is not None]
-            while near := _timed_out(self._ask_to_cancel(job, near, self._silence_seconds)):
+            while near := _timed_out(ask(near, self._silence_seconds)):
                 for worker in near:
                     if not self._is_known_to_be_busy(worker):
                         self.give_up(worker, "it does not stop writing when it is told to")
@@ -125,12 +134,18 @@ class Supervisor:
         """Whether all have stopped. Unlike `all`, this waits for every one that was killed."""
         return sum(map(self.has_stopped, workers)) == len(workers)
 
-    def _ask_to_cancel(self, job: str, workers: Collection[str], seconds: float) -> dict[str, Any]:
+    def _ask_to_cancel(
+        self, job: str, unwanted: Mapping[str, list[Key]], workers: Collection[str], seconds: float
+    ) -> dict[str, Any]:
         """Return the answer or the error of each of the workers that is still a member."""
         link, is_member = self._link, self._membership.is_member
         if not (members := list(filter(is_member, workers))):
             return {}
-        return link.run(rpc.cancel_job, members, seconds, link.engine, job, wanted=is_member)
+        keywords = {worker: {"unwanted": keys} for worker, keys in unwanted.items()}
+        arguments = (link.engine, job)
+        return link.run(
+            rpc.cancel_job, members, seconds, *arguments, wanted=is_member, keywords=keywords
+        )
 
     def _is_known_to_be_busy(self, worker: str) -> bool:
         with contextlib.suppress(KeyError):  # it has left
