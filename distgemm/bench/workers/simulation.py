@@ -57,10 +57,11 @@ def resident(shape: Shape, dtype: DType, holders: Sequence[str]) -> WorkerChunks
 
 def round_of(plan: Plan, task_seconds: float, held: Sequence[OperandRef | None] = ()) -> Round:
     """Return a plan's round of products, whose first inputs are `held` on workers unless None."""
-    sink = KeptChunksRef("out", Chunks((), ()))  # also stands for any input that no worker holds
+    sinks = [KeptChunksRef("out", part.tiling) for part in plan.parts]
     pairs = itertools.zip_longest(plan.op.inputs, held)
-    sources, parts = tuple(ref or sink for _, ref in pairs), len(plan.parts)
-    round_ = product_round(plan, _JOB, [sources] * parts, [sink] * parts)
+    absent = KeptChunksRef("in", Chunks((), ()))  # stands for any input that no worker holds
+    sources = tuple(ref or absent for _, ref in pairs)
+    round_ = product_round(plan, _JOB, [sources] * len(sinks), sinks)
     return replace(round_, task_seconds=task_seconds)
 
 
