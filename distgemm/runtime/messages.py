@@ -19,7 +19,7 @@ from distgemm.transport.neighbours.link import socket_of
 HEARTBEATS_PER_SILENCE = 5  # how many heartbeats the client sends in `silence_seconds`
 LEAST_HOST_BYTES = 256 * KiB  # to stage in: four buffers of 64 KiB, for one thread
 IDLE_SECONDS = 10.0  # after which a worker frees its working memory, and so its recordings
-MOST_REPLAYED_SECONDS = 0.1  # a longer task is not recorded
+MOST_REPLAYED_SECONDS = 0.25  # a longer task is not recorded
 # What a client sends directly to a worker of its host: an attempt to begin, chunks to free by their
 # keys, or the name of an array whose chunks to free.
 BEGIN, FREE, DROP = "begin", "free", "drop"

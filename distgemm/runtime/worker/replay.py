@@ -63,7 +63,7 @@ class Replay:
         recording, tracer, sink = self._recording, self._tracer, self._sink
         reading, kernel_seconds = read_sensors() if tracer.is_recording else Reading(), 0.0
         self._task_io.chunk_store.used(self._chunks)
-        tracer.flops = recording.flops
+        tracer.flops, last_end = recording.flops, self._launched[-1][2]
         for recorded, start, end in self._launched:
             end.spin()
             if recorded.slot is not None:
@@ -72,7 +72,7 @@ class Replay:
                 sink.commit_chunk(recorded.tile)
             kernel_seconds += (seconds := end.seconds_since(start))
             tracer.add_device(Stage.COMPUTE, start, end)
-            if seconds > _STORING_SECONDS and recorded is not recording.steps[-1]:
+            if seconds > _STORING_SECONDS and not last_end.is_reached():
                 self._task_io.chunk_store.wake()
         self._has_ended = True
         self.close()

@@ -59,11 +59,7 @@ INLINE void store_boxes(const Arguments& a, unsigned matrix, const Corner& corne
 #pragma unroll
     for (int j = 0; j < BOX / 16; ++j) {
       unsigned pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        pairs[i] = rounded<FACTOR>(values + 8 * j + 2 * i);
-        if (FACTOR == F16) gather_nonfinite(nonfinite, pairs[i]);
-      }
+      round_fragments(pairs, values + 8 * j, nonfinite);
       store_fragments<false>(staging + swizzled(lane % 16, 2 * j + lane / 16), pairs);
     }
     publish();

@@ -187,6 +187,15 @@ INLINE void flag_overflows(const Tiles& t, const Corner& corner, const float (&s
   }
 }
 
+// Rounds a thread's eight sums of 16 x 16 to four pairs, and notes any float16 that is not finite.
+INLINE void round_fragments(unsigned (&pairs)[4], const float* sums, unsigned& nonfinite) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    pairs[i] = rounded<FACTOR>(sums + 2 * i);
+    if (FACTOR == F16) gather_nonfinite(nonfinite, pairs[i]);
+  }
+}
+
 // Rounds and stores the sums, through shared memory so that the stores are coalesced.
 template <bool INNERMOST, typename Columns>
 INLINE void store_halves(const Tiles& t, const Corner& first, float (&sum)[OWN / 2], unsigned base,
@@ -201,11 +210,7 @@ INLINE void store_halves(const Tiles& t, const Corner& first, float (&sum)[OWN /
 #pragma unroll
     for (int j = 0; j < PASS / 16; ++j) {
       unsigned pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        pairs[i] = rounded<FACTOR>(sum + pass * PASS / 2 + 8 * j + 2 * i);
-        if (FACTOR == F16) gather_nonfinite(nonfinite, pairs[i]);
-      }
+      round_fragments(pairs, sum + pass * PASS / 2 + 8 * j, nonfinite);
       const unsigned across = 2 * j + lane / 16;
       const unsigned place = INNERMOST ? (8 * across + line) * 128 + 16 * (rows ^ line)
                                        : (8 * rows + line) * 2 * PASS + 16 * (across ^ line);
