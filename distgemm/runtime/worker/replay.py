@@ -71,7 +71,7 @@ class Replay:
             elif recorded.step.last:
                 sink.commit_chunk(recorded.tile)
             kernel_seconds += (seconds := end.seconds_since(start))
-            tracer.add_device(Stage.COMPUTE, start, end)
+            tracer.add_device(Stage.COMPUTE, start, seconds)
             if seconds > _STORING_SECONDS and not last_end.is_reached():
                 self._task_io.chunk_store.wake()
         self._has_ended = True

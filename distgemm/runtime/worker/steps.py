@@ -183,8 +183,8 @@ class Task:
         step.end.wait()
         step.download.wait()
         self.traffic += step.traffic
-        self.kernel_seconds += step.end.seconds_since(step.start)
-        self._tracer.add_device(Stage.COMPUTE, step.start, step.end)
+        self.kernel_seconds += (seconds := step.end.seconds_since(step.start))
+        self._tracer.add_device(Stage.COMPUTE, step.start, seconds)
         self._tracer.collect()
         self._steps.popleft()
         self._workspace.steps_advanced += 1

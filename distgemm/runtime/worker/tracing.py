@@ -8,6 +8,7 @@ from collections.abc import Callable
 from distgemm.backends.base import Stream, StreamEvent
 from distgemm.core import spans
 from distgemm.core.events import STAGES, Reading, Stage, Trace
+from distgemm.runtime.worker.slice_times import SliceTimes
 
 _log = logging.getLogger("distgemm")
 
@@ -52,7 +53,8 @@ class Tracer:
     def __init__(self, clock: DeviceClock | None = None) -> None:
         self._origin, self.flops = time.perf_counter(), 0.0
         self._intervals: list[list[tuple[float, float]]] = [[] for _ in STAGES]
-        self._link_bytes: list[tuple[Stage, int]] = []
+        self._link_bytes = {Stage.UPLOAD: 0, Stage.DOWNLOAD: 0}
+        self._slices: dict[Stage, SliceTimes] = {}  # of the stages that have any
         self._pending: deque[tuple[Stage, StreamEvent, StreamEvent, int]] = deque()
         self._time_of: EventTime | None = None
         try:
@@ -74,23 +76,38 @@ class Tracer:
             end = time.perf_counter()
             self._intervals[stage].append((start - self._origin, end - self._origin))
 
-    def add_device(
-        self, stage: Stage, start: StreamEvent | None, end: StreamEvent, link_bytes: int = 0
-    ) -> None:
-        """Add an interval between two reached events, in which so many bytes crossed the link."""
-        if (time_of := self._time_of) and start is not None:
+    def add_device(self, stage: Stage, start: StreamEvent, seconds: float) -> None:
+        """Add an interval of so many seconds from a reached event."""
+        if time_of := self._time_of:
             try:
-                self._intervals[stage].append(
-                    (time_of(start) - self._origin, time_of(end) - self._origin)
-                )
-                self._link_bytes.append((stage, link_bytes))
+                began = time_of(start) - self._origin
+                self._intervals[stage].append((began, began + seconds))
+            except Exception:
+                self._stop_recording()
+
+    def begin_slice(self, stage: Stage, stream: Stream, nbytes: int) -> StreamEvent | None:
+        """Record the event at which a slice's copy starts, if it is one of those that are timed."""
+        if not self._time_of:
+            return None
+        slices = self._slices.get(stage) or self._slices.setdefault(stage, SliceTimes())
+        return stream.record_event() if slices.is_due(nbytes) else None
+
+    def add_slice(
+        self, stage: Stage, queued: float, start: StreamEvent | None, end: StreamEvent, nbytes: int
+    ) -> None:
+        """Add a slice's copy, which the host `queued` at that time and has just seen `end`."""
+        if self._time_of:
+            try:
+                times = (queued - self._origin, time.perf_counter() - self._origin)
+                seconds = None if start is None else end.seconds_since(start)
+                self._slices[stage].add(*times, nbytes, seconds)
             except Exception:
                 self._stop_recording()
 
     def add_pending(
         self, stage: Stage, start: StreamEvent | None, end: StreamEvent, link_bytes: int
     ) -> None:
-        """Queue an interval whose events are not reached yet, for `collect` to add."""
+        """Queue a copy whose events are not reached yet, for `collect` to add."""
         if start is not None:
             self._pending.append((stage, start, end, link_bytes))
 
@@ -98,7 +115,9 @@ class Tracer:
         """Add the queued intervals that have ended. Call this only on the task's own thread."""
         try:
             while self._pending and self._pending[0][2].is_reached():
-                self.add_device(*self._pending.popleft())
+                stage, start, end, link_bytes = self._pending.popleft()
+                self.add_device(stage, start, end.seconds_since(start))
+                self._link_bytes[stage] += link_bytes
         except Exception:
             self._stop_recording()
 
@@ -108,18 +127,20 @@ class Tracer:
         if not self._time_of:
             return None
         try:
+            for stage, slices in self._slices.items():
+                self._intervals[stage] += slices.intervals()
+                self._link_bytes[stage] += slices.nbytes
             unions = [spans.packed_union(intervals, _MOST_SPANS) for intervals in self._intervals]
             reading = read_sensors()
         except Exception:
             self._stop_recording()
             return None
-        links = (Stage.UPLOAD, Stage.DOWNLOAD)
         return Trace(
             seconds=time.perf_counter() - self._origin,
             flops=self.flops,
             spans=[packed for packed, _ in unions],
             busy_seconds=[seconds for _, seconds in unions],
-            link_bytes=[sum(n for stage, n in self._link_bytes if stage is link) for link in links],
+            link_bytes=list(self._link_bytes.values()),
             reading=reading,
         )
 

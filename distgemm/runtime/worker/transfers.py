@@ -132,6 +132,8 @@ class Channel:
         self._backend, self._upload, self._buffer_bytes = backend, upload, buffer_bytes
         # A direct copy may wait on the device for its slot, and must not hold slices up meanwhile.
         self._direct, self._staged = backend.stream(), backend.stream()
+        # Keeps other threads' copies from between a slice's events. On a CPU they run side by side.
+        self._queueing = threading.Lock() if backend.is_gpu else contextlib.nullcontext()
         self._stage = Stage.UPLOAD if upload else Stage.DOWNLOAD
         self._pool = ThreadPoolExecutor(
             threads, "distgemm-upload" if upload else "distgemm-download"
@@ -366,10 +368,13 @@ class Channel:
         """Copy between a staging buffer and the device, and wait for it."""
         if after is not None:
             after.wait()
-        start = tracer.begin_interval(self._staged)
-        self._staged.copy(target, source)
-        (end := self._staged.record_event()).wait()
-        tracer.add_device(self._stage, start, end, target.nbytes)
+        stream, nbytes = self._staged, target.nbytes
+        with self._queueing:
+            queued, start = time.perf_counter(), tracer.begin_slice(self._stage, stream, nbytes)
+            stream.copy(target, source)
+            end = stream.record_event()
+        end.wait()
+        tracer.add_slice(self._stage, queued, start, end, nbytes)
 
 
 def _along_grain(box: Box, grain: Shape, itemsize: int) -> list[Box]:
