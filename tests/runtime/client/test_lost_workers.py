@@ -11,6 +11,7 @@ import pytest
 
 import distgemm as dg
 from distgemm.api.engine import session_of
+from distgemm.runtime.client import replication
 from tests.support import BACKEND, assert_close, held, run_in_parts, wait_until
 from tests.support.places import values_of
 from tests.support.workloads import (
@@ -77,7 +78,9 @@ def test_an_update_in_place_is_applied_once(mortal, tmp_path, op, mapped):
         pytest.param(20, 18, True, marks=pytest.mark.thorough),  # beyond a lineage's depth
     ],
 )
-def test_the_intermediates_of_an_einsum_are_formed_again(mortal, count, stage, keep):
+def test_the_intermediates_of_an_einsum_are_formed_again(mortal, monkeypatch, count, stage, keep):
+    # Whether the other worker has replicas of all that is lost depends on the moment.
+    monkeypatch.setattr(replication, "restore", lambda rounds, chunk_refs, missing: missing)
     work = chain(count)
     expected, after = work.bits(mortal), tasks_before(work, mortal, stage) + 1
     result = work.disturbed(mortal, signalling(mortal), after, keep=keep)
