@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import distgemm as dg
 from distgemm.backends.cpu.backend import CpuOps
@@ -186,7 +187,8 @@ def test_long_sums_keep_the_error_bounds(engine, rng, op, x_shape, w_shape, dtyp
     elif op == "conv":
         exact = np.convolve(wide(x)[0, 0], wide(w)[0, 0, ::-1], "valid")[None, None]
     else:
-        exact = np.convolve(wide(x)[0, 0], wide(w)[0, 0])[None, None]
+        with threadpool_limits(1):  # its 40,000 threaded dots take minutes on a busy machine
+            exact = np.convolve(wide(x)[0, 0], wide(w)[0, 0])[None, None]
     assert_close(getattr(engine, op)(x, w), exact, dtype)
 
 
