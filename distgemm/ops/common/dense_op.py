@@ -109,10 +109,8 @@ class DenseOp(ABC):
 
     def region(self, port: Port, tile: Box, step: range) -> Box:
         ranges = (*tile, step)
-        return tuple(
-            range(1) if length == 1 else ranges[axis]
-            for axis, length in zip(port.axes, port.shape, strict=True)
-        )
+        axes = zip(port.axes, port.shape, strict=True)
+        return tuple([range(1) if length == 1 else ranges[axis] for axis, length in axes])
 
     def reads(self, port: Port, tile: Box, terms: int) -> Box | None:
         return self.region(port, tile, range(min(terms, self.depth)))
