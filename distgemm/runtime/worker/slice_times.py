@@ -1,6 +1,6 @@
 """When a task's slices crossed the link, from a sample of their copies.
 
-Timing every copy by the device's events would slow a job that staging limits by a twentieth.
+Timing every copy by the device's events would cost several percent where staging sets the pace.
 """
 
 import math
