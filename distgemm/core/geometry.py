@@ -33,12 +33,12 @@ def shape_of(box: Sequence[Sized]) -> Shape:
 
 def index(box: Box) -> Any:
     """Return the subscript that selects `box` as a view, even from an array of no axes."""
-    return (*[slice(r.start, r.stop) for r in box], ...)
+    return (*(slice(r.start, r.stop) for r in box), ...)
 
 
 def within(part: Box, box: Box) -> Box:
     """Translate `part`, which counts from the corner of `box`, to the coordinates of the array."""
-    return tuple([whole[inner.start : inner.stop] for inner, whole in zip(part, box, strict=True)])
+    return tuple(whole[inner.start : inner.stop] for inner, whole in zip(part, box, strict=True))
 
 
 def relative(part: Box, box: Box) -> Box:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeAlias, cast
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -73,16 +73,16 @@ def as_box(region: Region) -> tuple[Box, IndexedRegion | None]:
 
     In the second case the box is empty on the indexed axis.
     """
+    box = tuple(indices if isinstance(indices, range) else range(0) for indices in region)
     for axis, indices in enumerate(region):
         if isinstance(indices, Indices):
-            box = tuple(span if isinstance(span, range) else range(0) for span in region)
             return box, IndexedRegion(box, axis, indices.values)
-    return cast(Box, region), None
+    return box, None
 
 
 def subregion(part: Box, region: Region) -> Region:
     """Translate `part`, which counts from the corner of `region`, to the array's coordinates."""
-    return tuple([whole[r.start : r.stop] for r, whole in zip(part, region, strict=True)])
+    return tuple(whole[r.start : r.stop] for r, whole in zip(part, region, strict=True))
 
 
 def bounding_box(region: Region) -> Box:

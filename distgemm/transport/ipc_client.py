@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from distgemm.core.dtypes import HostArray
 from distgemm.core.errors import JobFailed
 from distgemm.core.geometry import Box, index, shape_of, split
-from distgemm.core.regions import Region, as_box, subregion
+from distgemm.core.regions import Region, subregion
 from distgemm.core.units import MiB
 from distgemm.transport import wire
 from distgemm.transport.segments import Segment, owner_of
@@ -83,11 +83,9 @@ class IpcClient:
 
         if not isinstance(owner_of(target), Segment):
             self._bounce(target, move)
-        elif as_box(region)[1] is None:
-            self._copy("read", export_id, region, target)
-        else:
-            for sub_box in wire.in_messages(region):
-                self._copy("read", export_id, subregion(sub_box, region), target[index(sub_box)])
+            return
+        for sub_box in wire.in_messages(region):
+            self._copy("read", export_id, subregion(sub_box, region), target[index(sub_box)])
 
     def write(self, export_id: int, box: Box, source: HostArray) -> None:
         """Have the client copy `source` into a box of its array."""

@@ -109,8 +109,10 @@ class DenseOp(ABC):
 
     def region(self, port: Port, tile: Box, step: range) -> Box:
         ranges = (*tile, step)
-        axes = zip(port.axes, port.shape, strict=True)
-        return tuple([range(1) if length == 1 else ranges[axis] for axis, length in axes])
+        return tuple(
+            range(1) if length == 1 else ranges[axis]
+            for axis, length in zip(port.axes, port.shape, strict=True)
+        )
 
     def reads(self, port: Port, tile: Box, terms: int) -> Box | None:
         return self.region(port, tile, range(min(terms, self.depth)))

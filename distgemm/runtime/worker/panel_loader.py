@@ -53,7 +53,7 @@ class PanelLoader:
         resident = name and self._stages.kept_panel(name, shape, strides, self._message.job)
         if not (is_kept := resident is not None):
             fragments = list(self._sources[number].fragments(region) or ())
-            resident = self._in_place(number, fragments, strides) if fragments else None
+            resident = self._in_place(number, fragments, strides)
         if resident is not None:
             panel = Panel(old.buffer, old.spare, resident, in_place=True)
         else:
@@ -131,8 +131,5 @@ class PanelLoader:
 
 def _replica_fills(fragments: Sequence[Fragment], slot: Array) -> list[ReplicaFill]:
     """Return what to keep of the fragments that come from other workers."""
-    return [
-        ReplicaFill(replica, x.inner, *place_of(x, slot))
-        for x in fragments
-        if x.remote and (replica := x.remote.replica())
-    ]
+    replicas = ((x, x.remote.replica()) for x in fragments if x.remote)
+    return [ReplicaFill(replica, x.inner, *place_of(x, slot)) for x, replica in replicas if replica]

@@ -113,8 +113,6 @@ class Recorder:
         self, number: int, panel: Panel, region: Region, fragments: Sequence[Fragment]
     ) -> None:
         """Note a panel of input `number`. It has `fragments` if workers hold that input."""
-        if not self._is_whole:
-            return
         if replay_name_of(self.message.sources[number]) is None:
             self._has_transfers = True
             self._is_whole &= panel.upload.deferred is None  # or neighbours share the upload

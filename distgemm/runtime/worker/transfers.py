@@ -45,8 +45,6 @@ class Traffic:
     direct_bytes: int = 0  # and straight from another process's device memory
 
     def __add__(self, other: "Traffic") -> "Traffic":
-        if self is NO_TRAFFIC or other is NO_TRAFFIC:
-            return other if self is NO_TRAFFIC else self
         return Traffic(
             self.total_bytes + other.total_bytes,
             self.upload_bytes + other.upload_bytes,
@@ -182,13 +180,12 @@ class Channel:
         copy = partial(
             self._copy_slice, handle, region, box, array, transposed, after, stop, tracer
         )
-        shapes = list(map(shape_of, staged))
-        nbytes = array.itemsize * sum(map(math.prod, shapes))
+        nbytes = array.itemsize * sum(math.prod(shape_of(sub_box)) for sub_box in staged)
         elements = self._slice_bytes(nbytes, handle) // array.itemsize
         slices = [
             self._pool.submit(copy, within(slice_box, sub_box))
-            for sub_box, shape in zip(staged, shapes, strict=True)
-            for slice_box in split(shape, elements, transposed)
+            for sub_box in staged
+            for slice_box in split(shape_of(sub_box), elements, transposed)
         ]
         self._latest = weakref.ref(slices[-1]) if slices else self._latest
         return Transfer(slices, event, traffic + self._over_the_link(nbytes))
