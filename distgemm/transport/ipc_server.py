@@ -18,10 +18,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from distgemm.backends.host_limits import core_count
 from distgemm.core.dtypes import DType, HostArray
 from distgemm.core.geometry import shape_of
 from distgemm.core.regions import Region, as_box
-from distgemm.transport import wire
+from distgemm.transport import streaming, wire
+from distgemm.transport.copy_threads import CopyThreads
 from distgemm.transport.handle import OperandHandle
 from distgemm.transport.listener import Listener
 from distgemm.transport.neighbours.worker_memory import WorkerMemory
@@ -61,6 +63,7 @@ class IpcServer:
         self._controls: dict[str, socket.socket] = {}  # by worker
         self._has_hidden_worker = False  # whether one has connected from another PID namespace
         self._worker_memory = WorkerMemory()
+        self._copy_threads = CopyThreads(core_count())
         self._listener = Listener(self.address, self._serve, "distgemm-copy")
 
     @contextlib.contextmanager
@@ -120,10 +123,12 @@ class IpcServer:
     def close(self) -> None:
         self._listener.close()
         self._worker_memory.close()
+        self._copy_threads.close()
 
     def _serve(self, connection: socket.socket) -> None:
         """Answer one connection's requests, each with None or the text of an error."""
         staging: Segment | None = None
+        streaming.copy_threads.set(self._copy_threads)
         with contextlib.suppress(OSError), connection, contextlib.ExitStack() as ending:
             while True:
                 (verb, *arguments), descriptor = wire.receive(connection)

@@ -8,25 +8,37 @@ installed.
 import ctypes
 import math
 import threading
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
 from distgemm.core import dtypes
 from distgemm.core.dtypes import HostArray
-from distgemm.core.geometry import coalesce, offsets
+from distgemm.core.geometry import Shape, ceil_div, coalesce, offsets
 from distgemm.core.units import KiB, MiB
+from distgemm.transport.copy_threads import CopyThreads
 
 _SMALLEST_BYTES = 2 * MiB  # a smaller copy is better left in the cache
 _SHORTEST_ROW_BYTES = 512  # a shorter row has too few whole cache lines
 _SMALLEST_CALL_BYTES = 512 * KiB  # with less for each call, Python's overhead dominates
 
 # Of each row, the whole lines of 64 bytes in the target are streamed, and the ends are copied.
+# A CPU's own prefetcher stops at the end of each page. So the source is prefetched 8 KiB ahead in
+# the order of the copy, which may be some rows further down.
 _SOURCE = """
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 
 define void @copy(i64 %target, i64 %source, i64 %down, i64 %source_down, i64 %width, i64 %height) {
 entry:
+  %rows_ahead = udiv i64 8192, %width
+  %columns_ahead = urem i64 8192, %width
+  %down_ahead = mul i64 %rows_ahead, %source_down
+  %near = add i64 %down_ahead, %columns_ahead
+  %gap = sub i64 %source_down, %width
+  %far = add i64 %near, %gap
+  %wraps_at = sub i64 %width, %columns_ahead
   br label %row
 row:
   %number = phi i64 [0, %entry], [%next_number, %ends]
@@ -44,6 +56,10 @@ line:
   %at = phi i64 [%head, %row], [%next_at, %line]
   %read = getelementptr i8, ptr %from, i64 %at
   %written = getelementptr i8, ptr %to, i64 %at
+  %wraps = icmp uge i64 %at, %wraps_at
+  %ahead = select i1 %wraps, i64 %far, i64 %near
+  %wanted = getelementptr i8, ptr %read, i64 %ahead
+  call void @llvm.prefetch.p0(ptr %wanted, i32 0, i32 2, i32 1)
   %value = load <8 x i64>, ptr %read, align 1
   store <8 x i64> %value, ptr %written, align 64, !nontemporal !{i32 1}
   %next_at = add i64 %at, 64
@@ -65,6 +81,8 @@ done:
 }
 """
 _compiling = threading.Lock()
+# Where a thread has set this, its large copies are divided among those threads.
+copy_threads: ContextVar[CopyThreads | None] = ContextVar("copy_threads", default=None)
 
 
 def copy(target: HostArray, source: HostArray) -> None:
@@ -88,9 +106,26 @@ def _stream(target: HostArray, source: HostArray) -> bool:
         rows = _compiled()
     if rows is None:
         return False
-    for addresses in offsets(outer, (target.ctypes.data, source.ctypes.data)):
-        rows(*addresses, *pitches, width, height)
+    corners, threads = offsets(outer, (target.ctypes.data, source.ctypes.data)), copy_threads.get()
+    if threads is None or target.nbytes <= threads.piece_bytes:
+        for addresses in corners:
+            rows(*addresses, *pitches, width, height)
+    else:
+        cut = partial(_pieces, pitches, width, height, threads.piece_bytes)
+        threads.run([partial(rows, *piece) for addresses in corners for piece in cut(addresses)])
     return True
+
+
+def _pieces(
+    pitches: Shape, width: int, height: int, most_bytes: int, addresses: Shape
+) -> Iterator[Shape]:
+    """Cut rows of `width` bytes into pieces, and yield the arguments of `_SOURCE` for each."""
+    (target, source), (down, source_down) = addresses, pitches
+    across, deep = ceil_div(width, ceil_div(width, most_bytes)), max(1, most_bytes // width)
+    for top in range(0, height, deep):
+        for left in range(0, width, across):
+            corner = (target + top * down + left, source + top * source_down + left)
+            yield (*corner, *pitches, min(across, width - left), min(deep, height - top))
 
 
 @cache

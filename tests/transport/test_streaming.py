@@ -6,6 +6,18 @@ import numpy as np
 import pytest
 
 from distgemm.transport import streaming
+from distgemm.transport.copy_threads import CopyThreads
+
+
+@pytest.fixture(params=[None, 1000, 300_001, 4 << 20], ids="pieces of {}".format)
+def piece_bytes(request):
+    """Have copies divided among threads in pieces of this size, or not at all."""
+    threads = CopyThreads(4)
+    threads.piece_bytes = request.param
+    token = streaming.copy_threads.set(request.param and threads)
+    yield
+    streaming.copy_threads.reset(token)
+    threads.close()
 
 
 @pytest.mark.parametrize(
@@ -19,7 +31,7 @@ from distgemm.transport import streaming
     ],
     ids=repr,
 )
-def test_it_writes_its_target_and_nothing_else(rng, view, streams):
+def test_it_writes_its_target_and_nothing_else(rng, view, streams, piece_bytes):
     pytest.importorskip("llvmlite")
     source = rng.integers(2**16, size=(3, 2000, 1101), dtype="u2")[view]
     target, expected = np.zeros((2, 3, 2000, 1101), "u2")
