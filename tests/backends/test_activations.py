@@ -47,11 +47,12 @@ def test_the_polynomials_of_gelu_err_by_a_fiftieth_of_a_rounding(name, unit, lea
 def test_layers_large_enough_to_be_fused(engine, rng, columns, name, dtype):
     a, b = random(rng, (2, 1100, 200), dtype), random(rng, (200, columns), dtype)
     bias, alpha = random(rng, columns, dtype), 0.25 if name else 1
-    a[1, 7, 7] = np.nan
+    a[1, 7:10, 7] = np.nan, np.inf, -np.inf
     options = {"bias": bias, "activation": name, "alpha": alpha}
     got = engine.gemm(a, b, **options)
     assert np.isnan(wide(got[1, 7])).all()
-    a[1, 7, 7] = 0
+    assert engine.gemm(a, b, verify=True, **options).tobytes() == got.tobytes()
+    a[1, 7:10, 7] = 0
     got = engine.gemm(a, b, **options)
     left = wide(a[:, ::29])
     sums, size = alpha * left @ wide(b) + wide(bias), abs(left) @ abs(wide(b)) + abs(wide(bias))
@@ -59,6 +60,25 @@ def test_layers_large_enough_to_be_fused(engine, rng, columns, name, dtype):
     assert_each_close(got[:, ::29], exact, size + 20 * abs(exact))
     assert engine.gemm(a, b, verify=True, **options).tobytes() == got.tobytes()
     assert not engine.last_report.tiles_recomputed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.dtype("f2"), bfloat16], ids=str)
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("op", "group"), [("conv", 1), ("conv", 64), ("conv_transpose", 1)])
+def test_a_convolution_s_nans_have_the_same_bits_under_verify(
+    engine, rng, op, group, channels_last, dtype
+):
+    x, w = random(rng, (4, 64, 20, 20), dtype), random(rng, (64, 64 // group, 3, 3), dtype)
+    x[1:, 7, 7, 7] = np.nan, np.inf, -np.inf
+    if channels_last:
+        x = np.ascontiguousarray(np.moveaxis(x, 1, -1))
+    options = {"group": group, "channels_last": channels_last, "bias": random(rng, 64, dtype)}
+    for name in (None, "silu"):
+        got = getattr(engine, op)(x, w, activation=name, **options)
+        assert np.isnan(wide(got[1])).any()
+        checked = getattr(engine, op)(x, w, activation=name, verify=True, **options)
+        assert checked.tobytes() == got.tobytes()
 
 
 @pytest.mark.gpu

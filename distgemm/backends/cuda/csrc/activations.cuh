@@ -108,7 +108,7 @@ INLINE void store_activated(i64 address, int type, float x, i64 overflow_flag) {
   } else {
     const float value = activated<FUNCTION, BF16>(x);
     const unsigned wide = __float_as_uint(value);
-    bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    bits = value != value ? BF16_NAN : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
   }
   at<unsigned short>(address) = bits;
 }

@@ -187,9 +187,12 @@ INLINE Complex load_float(i64 address, int type) {
   }
 }
 
+// What the GPU's own conversion makes of any NaN. Rounding without it must give the same bits.
+constexpr unsigned short BF16_NAN = 0x7fff;
+
 // Rounds to bfloat16. Rounding to odd on the way through float32 makes the two roundings equal one.
 INLINE unsigned short to_bfloat16(double value) {
-  if (value != value) return 0x7fc0;
+  if (value != value) return BF16_NAN;
   float truncated;
   asm("cvt.rz.f32.f64 %0, %1;" : "=f"(truncated) : "d"(value));
   const unsigned bits = __float_as_uint(truncated) | (widened(truncated) != value);
