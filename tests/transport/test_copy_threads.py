@@ -41,15 +41,16 @@ def test_an_error_is_raised_only_once_no_piece_is_left_to_write():
         threads.run([slow])
 
 
-def test_a_server_starts_them_for_a_large_copy_and_ends_them_when_it_closes(rng):
+def test_a_server_starts_them_for_a_large_copy_and_ends_them_when_it_closes(rng, monkeypatch):
     pytest.importorskip("llvmlite")
+    monkeypatch.setattr("distgemm.transport.ipc_server.core_count", lambda: 4)
     before, ipc_server = set(threading.enumerate()), IpcServer()
     ipc_client = IpcClient(ipc_server.address, lambda memory: None)
 
     def started():
         return [x for x in set(threading.enumerate()) - before if x.name == "distgemm-piece"]
 
-    array = rng.integers(256, size=64 << 20, dtype="u1")
+    array = rng.integers(256, size=16 << 20, dtype="u1")
     staged = Segment.create(array.nbytes).as_bytes()
     with ipc_server.serving(Export(ArrayHandle(array), array.dtype, False)) as export_id:
         ipc_client.read(export_id, (range(3 << 20),), staged[: 3 << 20])
