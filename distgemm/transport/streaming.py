@@ -8,16 +8,16 @@ installed.
 import ctypes
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
 from distgemm.core import dtypes
 from distgemm.core.dtypes import HostArray
-from distgemm.core.geometry import Shape, ceil_div, coalesce, offsets
+from distgemm.core.geometry import Box, Shape, coalesce, offsets, split
 from distgemm.core.units import KiB, MiB
-from distgemm.transport.copy_threads import CopyThreads
+from distgemm.transport.copy_threads import CopyThreads, Piece
 
 _SMALLEST_BYTES = 2 * MiB  # a smaller copy is better left in the cache
 _SHORTEST_ROW_BYTES = 512  # a shorter row has too few whole cache lines
@@ -111,21 +111,19 @@ def _stream(target: HostArray, source: HostArray) -> bool:
         for addresses in corners:
             rows(*addresses, *pitches, width, height)
     else:
-        cut = partial(_pieces, pitches, width, height, threads.piece_bytes)
-        threads.run([partial(rows, *piece) for addresses in corners for piece in cut(addresses)])
+        boxes = list(split((height, width), threads.piece_bytes))
+        threads.run([_piece(rows, corner, pitches, box) for corner in corners for box in boxes])
     return True
 
 
-def _pieces(
-    pitches: Shape, width: int, height: int, most_bytes: int, addresses: Shape
-) -> Iterator[Shape]:
-    """Cut rows of `width` bytes into pieces, and yield the arguments of `_SOURCE` for each."""
-    (target, source), (down, source_down) = addresses, pitches
-    across, deep = ceil_div(width, ceil_div(width, most_bytes)), max(1, most_bytes // width)
-    for top in range(0, height, deep):
-        for left in range(0, width, across):
-            corner = (target + top * down + left, source + top * source_down + left)
-            yield (*corner, *pitches, min(across, width - left), min(deep, height - top))
+def _piece(rows: Callable[..., None], addresses: Shape, pitches: Shape, box: Box) -> Piece:
+    """Return the call that copies a box of the rows at these addresses. Its columns are bytes."""
+    down, across = box
+    starts = [
+        address + down.start * pitch + across.start
+        for address, pitch in zip(addresses, pitches, strict=True)
+    ]
+    return partial(rows, *starts, *pitches, len(across), len(down))
 
 
 @cache
