@@ -1,6 +1,6 @@
 """What a back end has: memory (`Backend`), copies (`Stream`) and arithmetic (`DeviceOps`)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -36,7 +36,7 @@ class Device:
         return cls(name, identity, total_bytes, free_bytes, is_unified)
 
 
-class StreamEvent(Protocol):
+class StreamEvent(Hashable, Protocol):
     """A point in a stream's work, like a CUDA event."""
 
     def wait(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -13,13 +13,17 @@ Spans: TypeAlias = NDArray[np.float64]  # rows of start, end and amount
 NONE: Spans = np.empty((0, 3))
 
 
-def packed_union(intervals: Iterable[tuple[float, float]], max_spans: int) -> tuple[bytes, float]:
-    """Return the union of `intervals` as packed float32 spans, and its exact length in seconds.
+def packed_union(intervals: Sequence[float], origin: float, max_spans: int) -> tuple[bytes, float]:
+    """Return the union of intervals as packed float32 spans, and its exact length in seconds.
 
-    More than `max_spans` are merged to about that many.
+    `intervals` has their starts and ends in turns. The spans count from the time `origin`, and more
+    than `max_spans` are merged to about that many.
     """
+    if not intervals:
+        return b"", 0.0
+    times = [at - origin for at in intervals]
     flat: list[float] = []
-    for start, end in sorted(intervals):
+    for start, end in sorted(zip(times[::2], times[1::2], strict=True)):
         if not flat or start > flat[-2]:
             flat += (start, end, end - start)
         elif end > flat[-2]:

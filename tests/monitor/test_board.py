@@ -58,7 +58,7 @@ def test_a_huge_map_is_sampled_from_end_to_end(counts):
 
 
 def test_spans_keep_their_busy_time_however_often_they_are_merged(rng):
-    packed, seconds = spans.packed_union([(3, 4), (0, 2), (1, 1.5), (1, 2.5)], 9)
+    packed, seconds = spans.packed_union([8, 9, 5, 7, 6, 6.5, 6, 7.5], 5, 9)
     assert seconds == 3.5
     assert spans.unpacked([(10, packed)]).tolist() == [[10, 12.5, 2.5], [13, 14, 1]]
     kept = spans.NONE

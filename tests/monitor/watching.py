@@ -98,8 +98,8 @@ def made_up(name, tasks, seconds_by_worker, start=0.0, until=None, report_second
     ]
     shares = np.array_split(np.arange(tasks), len(seconds_by_worker))
     for number, (worker_tasks, seconds) in enumerate(zip(shares, seconds_by_worker, strict=True)):
-        steps = [(n * seconds / 40, (n + 0.9) * seconds / 40) for n in range(40)]
-        packed, busy = spans.packed_union(steps, 96)
+        steps = [at * seconds / 40 for n in range(40) for at in (n, n + 0.9)]
+        packed, busy = spans.packed_union(steps, 0, 96)
         reading = {"name": f"gpu-{number}", "device": "H100", "celsius": 60, "utilization": 0.9}
         trace = {
             "seconds": seconds,

@@ -213,10 +213,11 @@ class PanelExchange:
         slot = backend.address_of(array)
         self.table.withdraw(slot)
         source = backend.as_buffer(memory.address, size_bytes, memory)
-        start = request.tracer.begin_interval(stream)
+        add_copy = request.tracer.begin_copy(
+            Stage.UPLOAD, stream, None, size_bytes, over_link=False
+        )
         stream.copy(backend.as_buffer(slot, size_bytes, array), source)
-        end = stream.record_event()
-        request.tracer.add_pending(Stage.UPLOAD, start, end, 0)
+        add_copy(end := stream.record_event())
         self._copies.append(_Copy(request, table, theirs, source, end))
         self._wake.set()  # on a CPU it has ended already
         return True

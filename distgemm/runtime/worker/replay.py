@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from distgemm.backends.base import Array, StreamEvent
-from distgemm.core.events import Reading, Stage, Usage
+from distgemm.core.events import Reading, Usage
 from distgemm.runtime.messages import ReplayOperand
 from distgemm.runtime.worker.recording import (
     Gathered,
@@ -71,7 +71,7 @@ class Replay:
             elif recorded.step.last:
                 sink.commit_chunk(recorded.tile)
             kernel_seconds += (seconds := end.seconds_since(start))
-            tracer.add_device(Stage.COMPUTE, start, seconds)
+            tracer.add_step(end, seconds)
             if seconds > _STORING_SECONDS and not last_end.is_reached():
                 self._task_io.chunk_store.wake()
         self._has_ended = True

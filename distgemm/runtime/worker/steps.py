@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from distgemm.backends.base import Array
-from distgemm.core.events import Advance, Stage
+from distgemm.core.events import Advance
 from distgemm.core.geometry import Box, index, relative, shape_of
 from distgemm.core.regions import Region
 from distgemm.core.units import MiB
@@ -184,8 +184,7 @@ class Task:
         step.download.wait()
         self.traffic += step.traffic
         self.kernel_seconds += (seconds := step.end.seconds_since(step.start))
-        self._tracer.add_device(Stage.COMPUTE, step.start, seconds)
-        self._tracer.collect()
+        self._tracer.add_step(step.end, seconds)
         self._steps.popleft()
         self._workspace.steps_advanced += 1
 

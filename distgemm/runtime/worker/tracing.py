@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
+from functools import lru_cache, partial
 
 from distgemm.backends.base import Stream, StreamEvent
 from distgemm.core import spans
 from distgemm.core.events import STAGES, Reading, Stage, Trace
-from distgemm.runtime.worker.slice_times import SliceTimes
+from distgemm.runtime.worker.copy_times import DirectCopyTimes, EventTime, SliceTimes
 
 _log = logging.getLogger("distgemm")
 
@@ -16,8 +16,8 @@ _MOST_SPANS = 96  # of one stage in one task
 _PROMPT_SECONDS = 2e-3  # an event that takes longer to come back makes an inexact anchor
 # When to try for a new anchor after an exact and an inexact one, and when to accept any.
 _RESET_SECONDS, _RETRY_SECONDS, _STALE_SECONDS = 30.0, 5.0, 600.0
-
-EventTime = Callable[[StreamEvent], float]
+_STEPS_AT_ONCE = 8  # whose events are read together, which takes less time than one by one
+_REMEMBERED_EVENTS = 128  # the ends of steps, for which copies wait
 
 
 class DeviceClock:
@@ -52,13 +52,14 @@ class Tracer:
 
     def __init__(self, clock: DeviceClock | None = None) -> None:
         self._origin, self.flops = time.perf_counter(), 0.0
-        self._intervals: list[list[tuple[float, float]]] = [[] for _ in STAGES]
-        self._link_bytes = {Stage.UPLOAD: 0, Stage.DOWNLOAD: 0}
-        self._slices: dict[Stage, SliceTimes] = {}  # of the stages that have any
-        self._pending: deque[tuple[Stage, StreamEvent, StreamEvent, int]] = deque()
+        # Each stage's starts and ends. A tuple for each pair would set off Python's collector.
+        self._intervals: list[list[float]] = [[] for _ in STAGES]
+        self._steps: list[tuple[StreamEvent, float]] = []  # those that are not in there yet
+        self._slices: dict[Stage, SliceTimes] = {}
+        self._direct: dict[tuple[Stage, Stream, bool], DirectCopyTimes] = {}
         self._time_of: EventTime | None = None
         try:
-            self._time_of = clock.converter() if clock else None
+            self._time_of = lru_cache(_REMEMBERED_EVENTS)(clock.converter()) if clock else None
         except Exception:
             self._stop_recording()
 
@@ -66,71 +67,55 @@ class Tracer:
     def is_recording(self) -> bool:
         return self._time_of is not None
 
-    def begin_interval(self, stream: Stream) -> StreamEvent | None:
-        """Record the event at which an interval on the device starts, if tracing is on."""
-        return stream.record_event() if self._time_of else None
-
     def add_host(self, stage: Stage, start: float) -> None:
         """Add an interval on the host, from `start` until now."""
         if self._time_of:
-            end = time.perf_counter()
-            self._intervals[stage].append((start - self._origin, end - self._origin))
+            self._intervals[stage].extend((start, time.perf_counter()))
 
-    def add_device(self, stage: Stage, start: StreamEvent, seconds: float) -> None:
-        """Add an interval of so many seconds from a reached event."""
+    def add_step(self, end: StreamEvent, seconds: float) -> None:
+        """Add a step that took so long until a reached event. For the task's own thread only."""
         if time_of := self._time_of:
-            try:
-                began = time_of(start) - self._origin
-                self._intervals[stage].append((began, began + seconds))
-            except Exception:
-                self._stop_recording()
+            self._steps.append((end, seconds))
+            if len(self._steps) >= _STEPS_AT_ONCE:
+                try:
+                    self._collect(time_of)
+                except Exception:
+                    self._stop_recording()
 
-    def begin_slice(self, stage: Stage, stream: Stream, nbytes: int) -> StreamEvent | None:
-        """Record the event at which a slice's copy starts, if it is one of those that are timed."""
+    def slice_times(self, stage: Stage) -> SliceTimes | None:
+        """Return the record of a stage's staged copies, if tracing is on."""
         if not self._time_of:
             return None
-        slices = self._slices.get(stage) or self._slices.setdefault(stage, SliceTimes())
-        return stream.record_event() if slices.is_due(nbytes) else None
+        return self._slices.get(stage) or self._slices.setdefault(stage, SliceTimes())
 
-    def add_slice(
-        self, stage: Stage, queued: float, start: StreamEvent | None, end: StreamEvent, nbytes: int
-    ) -> None:
-        """Add a slice's copy, which the host `queued` at that time and has just seen `end`."""
-        if self._time_of:
-            try:
-                times = (queued - self._origin, time.perf_counter() - self._origin)
-                seconds = None if start is None else end.seconds_since(start)
-                self._slices[stage].add(*times, nbytes, seconds)
-            except Exception:
-                self._stop_recording()
+    def begin_copy(
+        self, stage: Stage, stream: Stream, after: StreamEvent | None, nbytes: int, over_link: bool
+    ) -> Callable[[StreamEvent], None]:
+        """Call this just before queueing a direct copy on a stream that waits for `after`.
 
-    def add_pending(
-        self, stage: Stage, start: StreamEvent | None, end: StreamEvent, link_bytes: int
-    ) -> None:
-        """Queue a copy whose events are not reached yet, for `collect` to add."""
-        if start is not None:
-            self._pending.append((stage, start, end, link_bytes))
-
-    def collect(self) -> None:
-        """Add the queued intervals that have ended. Call this only on the task's own thread."""
-        try:
-            while self._pending and self._pending[0][2].is_reached():
-                stage, start, end, link_bytes = self._pending.popleft()
-                self.add_device(stage, start, end.seconds_since(start))
-                self._link_bytes[stage] += link_bytes
-        except Exception:
-            self._stop_recording()
+        Give the event at the end of the copy to the function that this returns.
+        """
+        if not (time_of := self._time_of):
+            return _ignore
+        if (times := self._direct.get(kind := (stage, stream, over_link))) is None:
+            times = self._direct.setdefault(kind, DirectCopyTimes(stream, time_of))
+        return partial(times.add, times.begin(after, nbytes))
 
     def finish(self, read_sensors: Callable[[], Reading]) -> Trace | None:
         """Return the task's trace, or None if nothing was recorded."""
-        self.collect()
-        if not self._time_of:
+        if not (time_of := self._time_of):
             return None
+        link_bytes = {Stage.UPLOAD: 0, Stage.DOWNLOAD: 0}
         try:
+            self._collect(time_of)
             for stage, slices in self._slices.items():
                 self._intervals[stage] += slices.intervals()
-                self._link_bytes[stage] += slices.nbytes
-            unions = [spans.packed_union(intervals, _MOST_SPANS) for intervals in self._intervals]
+                link_bytes[stage] += slices.nbytes
+            for (stage, _, over_link), copies in self._direct.items():
+                copies.finish()
+                self._intervals[stage] += copies.intervals
+                link_bytes[stage] += copies.nbytes if over_link else 0
+            unions = [spans.packed_union(x, self._origin, _MOST_SPANS) for x in self._intervals]
             reading = read_sensors()
         except Exception:
             self._stop_recording()
@@ -140,14 +125,26 @@ class Tracer:
             flops=self.flops,
             spans=[packed for packed, _ in unions],
             busy_seconds=[seconds for _, seconds in unions],
-            link_bytes=list(self._link_bytes.values()),
+            link_bytes=list(link_bytes.values()),
             reading=reading,
         )
 
+    def _collect(self, time_of: EventTime) -> None:
+        """Turn the events that have been reached into times, so that they can be used again."""
+        for event, seconds in self._steps:
+            end = time_of(event)
+            self._intervals[Stage.COMPUTE].extend((end - seconds, end))
+        self._steps.clear()
+        for copies in list(self._direct.values()):
+            copies.collect()
+
     def _stop_recording(self) -> None:
         self._time_of = None
-        self._pending.clear()
         _log.debug("a task goes on without its timeline", exc_info=True)
+
+
+def _ignore(event: StreamEvent) -> None:
+    pass
 
 
 UNTRACED = Tracer()

@@ -324,7 +324,7 @@ class Channel:
             if self._backend.is_on_device(source):
                 self._direct.gather(*place_of(fragment, array), source, inner)
             elif remote is not None and (fetched := remote.fetch(inner)):
-                traffic += self._copy_fetched(*place_of(fragment, array), fetched, tracer)
+                traffic += self._copy_fetched(*place_of(fragment, array), fetched, after, tracer)
             else:
                 box, indexed = as_box(fragment.outer)
                 left.append(box)
@@ -334,21 +334,25 @@ class Channel:
         return staged, self._direct.record_event(), traffic
 
     def _copy_fetched(
-        self, array: Array, outer: Region, fetched: Fetched, tracer: Tracer
+        self,
+        array: Array,
+        outer: Region,
+        fetched: Fetched,
+        after: StreamEvent | None,
+        tracer: Tracer,
     ) -> Traffic:
         """Queue a copy from another worker: if possible by the copy engines, beside compute."""
-        stream, start = self._direct, tracer.begin_interval(self._direct)
+        stream, nbytes = self._direct, array.itemsize * math.prod(shape_of(outer))
         (box, scattered), (inner, indexed) = as_box(outer), as_box(fetched.region)
         boxes = None if scattered or indexed else (array[index(box)], fetched.array[index(inner)])
+        add_copy = tracer.begin_copy(self._stage, stream, after, nbytes, over_link=False)
         if boxes and self._backend.copies_directly(boxes[1], boxes[0]):
             stream.copy(*boxes)
         else:
             stream.gather(array, outer, fetched.array, fetched.region)
-        end = stream.record_event()
+        add_copy(end := stream.record_event())
         self._waiter.submit(lambda _: end.wait(), fetched)
-        tracer.add_pending(self._stage, start, end, 0)
         self.slices_copied += 1
-        nbytes = array.itemsize * math.prod(shape_of(outer))
         return Traffic(nbytes, direct_bytes=nbytes if fetched.is_mapped else 0)
 
     def _copy_direct(
@@ -357,9 +361,9 @@ class Channel:
         """Queue a copy between `array` and page-locked memory, and return the event at its end."""
         if after is not None:
             self._direct.wait_event(after)
-        start = tracer.begin_interval(self._direct)
+        add_copy = tracer.begin_copy(self._stage, self._direct, after, array.nbytes, over_link=True)
         self._direct.copy(*((array, pinned) if self._upload else (pinned, array)))
-        tracer.add_pending(self._stage, start, end := self._direct.record_event(), array.nbytes)
+        add_copy(end := self._direct.record_event())
         return end
 
     def _copy_staged(
@@ -368,13 +372,16 @@ class Channel:
         """Copy between a staging buffer and the device, and wait for it."""
         if after is not None:
             after.wait()
-        stream, nbytes = self._staged, target.nbytes
+        stream, nbytes, times = self._staged, target.nbytes, tracer.slice_times(self._stage)
+        is_timed = times is not None and times.sample.is_due(nbytes)
         with self._queueing:
-            queued, start = time.perf_counter(), tracer.begin_slice(self._stage, stream, nbytes)
+            queued, start = time.perf_counter(), stream.record_event() if is_timed else None
             stream.copy(target, source)
             end = stream.record_event()
         end.wait()
-        tracer.add_slice(self._stage, queued, start, end, nbytes)
+        if times is not None:
+            seconds = None if start is None else end.seconds_since(start)
+            times.add(queued, time.perf_counter(), nbytes, seconds)
 
 
 def _along_grain(box: Box, grain: Shape, itemsize: int) -> list[Box]:
