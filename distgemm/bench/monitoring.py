@@ -25,7 +25,7 @@ from distgemm.runtime import rpc
 
 _TARGET = 1 / 1.02
 _TURN_SECONDS, _QUICK_TURN_SECONDS = 0.5, 0.01  # long enough for events to be sent meanwhile
-_POLL_SECONDS = 1.0  # as the page's
+_POLL_SECONDS = 0.75  # as the page's
 _ON, _OFF = "monitored", "unmonitored"
 # Parsing all of jobs.json is a browser's work. Here it would hold the client's GIL for 3 ms.
 _JOB_ID = re.compile(r'"id":"(\w+)"')
