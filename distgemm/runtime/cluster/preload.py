@@ -1,5 +1,6 @@
 """What Dask runs at the start of each worker that distgemm starts."""
 
+import gc
 import logging
 from typing import Any
 
@@ -21,3 +22,5 @@ def dask_setup(worker: Any) -> None:
 
     for name in ("distributed.worker", "distributed.nanny"):
         logging.getLogger(name).addFilter(matters)
+    # A full collection stops every thread, and would spend most of its time on imported modules.
+    gc.freeze()

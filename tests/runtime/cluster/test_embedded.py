@@ -1,6 +1,7 @@
 """The embedded cluster, as scripts and notebooks meet it."""
 
 import asyncio
+import gc
 import json
 import os
 import select
@@ -107,6 +108,10 @@ def test_everything_listens_on_loopback(engine):
     ]
     assert len(listening) > WORKERS
     assert set(listening) == {"127.0.0.1"}
+
+
+def test_a_worker_leaves_its_imported_modules_out_of_full_collections(engine):
+    assert min(engine.client.run(gc.get_freeze_count).values()) > 10_000
 
 
 @pytest.mark.skipif(BACKEND != "cpu", reason="for CPU workers")
