@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from distgemm.backends.base import Array
-from distgemm.core.events import Advance
+from distgemm.core.events import Advance, Stage
 from distgemm.core.geometry import Box, index, relative, shape_of
 from distgemm.core.regions import Region
 from distgemm.core.units import MiB
@@ -181,10 +181,12 @@ class Task:
         """Wait for the oldest step and its download, and add up its time."""
         step = self._steps[0].result()
         step.end.wait()
-        step.download.wait()
         self.traffic += step.traffic
         self.kernel_seconds += (seconds := step.end.seconds_since(step.start))
         self._tracer.add_step(step.end, seconds)
+        if len(self._steps) == 1:  # the last download hides the time that this takes
+            self._tracer.pack((Stage.READ, Stage.UPLOAD, Stage.COMPUTE))
+        step.download.wait()
         self._steps.popleft()
         self._workspace.steps_advanced += 1
 

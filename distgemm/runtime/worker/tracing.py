@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 
 from distgemm.backends.base import Stream, StreamEvent
@@ -56,7 +56,10 @@ class Tracer:
         self._intervals: list[list[float]] = [[] for _ in STAGES]
         self._steps: list[tuple[StreamEvent, float]] = []  # those that are not in there yet
         self._slices: dict[Stage, SliceTimes] = {}
-        self._direct: dict[tuple[Stage, Stream, bool], DirectCopyTimes] = {}
+        # For each stage, by their stream and by whether they go over the link.
+        self._direct: list[dict[tuple[Stream, bool], DirectCopyTimes]] = [{} for _ in STAGES]
+        self._spans, self._busy_seconds = [b""] * len(STAGES), [0.0] * len(STAGES)  # from `pack`
+        self._link_bytes = {Stage.UPLOAD: 0, Stage.DOWNLOAD: 0}
         self._time_of: EventTime | None = None
         try:
             self._time_of = lru_cache(_REMEMBERED_EVENTS)(clock.converter()) if clock else None
@@ -97,25 +100,30 @@ class Tracer:
         """
         if not (time_of := self._time_of):
             return _ignore
-        if (times := self._direct.get(kind := (stage, stream, over_link))) is None:
-            times = self._direct.setdefault(kind, DirectCopyTimes(stream, time_of))
+        if (times := self._direct[stage].get(kind := (stream, over_link))) is None:
+            times = self._direct[stage].setdefault(kind, DirectCopyTimes(stream, time_of))
         return partial(times.add, times.begin(after, nbytes))
+
+    def pack(self, stages: Iterable[Stage]) -> None:
+        """Put stages into the trace whose work so far has ended, which leaves less for `finish`."""
+        if not (time_of := self._time_of):
+            return
+        try:
+            self._collect(time_of)
+            for stage in stages:
+                if intervals := self._take_intervals(stage):
+                    packed, seconds = spans.packed_union(intervals, self._origin, _MOST_SPANS)
+                    self._spans[stage] += packed
+                    self._busy_seconds[stage] += seconds
+        except Exception:
+            self._stop_recording()
 
     def finish(self, read_sensors: Callable[[], Reading]) -> Trace | None:
         """Return the task's trace, or None if nothing was recorded."""
-        if not (time_of := self._time_of):
+        self.pack(Stage)
+        if not self._time_of:
             return None
-        link_bytes = {Stage.UPLOAD: 0, Stage.DOWNLOAD: 0}
         try:
-            self._collect(time_of)
-            for stage, slices in self._slices.items():
-                self._intervals[stage] += slices.intervals()
-                link_bytes[stage] += slices.nbytes
-            for (stage, _, over_link), copies in self._direct.items():
-                copies.finish()
-                self._intervals[stage] += copies.intervals
-                link_bytes[stage] += copies.nbytes if over_link else 0
-            unions = [spans.packed_union(x, self._origin, _MOST_SPANS) for x in self._intervals]
             reading = read_sensors()
         except Exception:
             self._stop_recording()
@@ -123,11 +131,24 @@ class Tracer:
         return Trace(
             seconds=time.perf_counter() - self._origin,
             flops=self.flops,
-            spans=[packed for packed, _ in unions],
-            busy_seconds=[seconds for _, seconds in unions],
-            link_bytes=list(link_bytes.values()),
+            spans=self._spans,
+            busy_seconds=self._busy_seconds,
+            link_bytes=list(self._link_bytes.values()),
             reading=reading,
         )
+
+    def _take_intervals(self, stage: Stage) -> list[float]:
+        """Remove and return all that was recorded of a stage, and count the bytes of its copies."""
+        intervals, self._intervals[stage] = self._intervals[stage], []
+        if slices := self._slices.pop(stage, None):
+            intervals += slices.intervals()
+            self._link_bytes[stage] += slices.nbytes
+        while self._direct[stage]:
+            (_, over_link), copies = self._direct[stage].popitem()
+            copies.finish()
+            intervals += copies.intervals
+            self._link_bytes[stage] += copies.nbytes if over_link else 0
+        return intervals
 
     def _collect(self, time_of: EventTime) -> None:
         """Turn the events that have been reached into times, so that they can be used again."""
@@ -135,8 +156,9 @@ class Tracer:
             end = time_of(event)
             self._intervals[Stage.COMPUTE].extend((end - seconds, end))
         self._steps.clear()
-        for copies in list(self._direct.values()):
-            copies.collect()
+        for of_stage in filter(None, self._direct):
+            for copies in list(of_stage.values()):
+                copies.collect()
 
     def _stop_recording(self) -> None:
         self._time_of = None
