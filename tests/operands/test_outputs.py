@@ -1,5 +1,6 @@
 """Full disks, rival jobs, and clients that are interrupted or killed."""
 
+import asyncio
 import errno
 import fcntl
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import zarr
 
 import distgemm as dg
 from distgemm.core.chunks import Chunks
@@ -176,6 +178,27 @@ def test_nothing_outlives_a_client_that_is_killed_in_mid_job(tmp_path):
         client.kill()
     wait_until(lambda: not alive(family), 20)
     assert not os.listdir(temporary) and not hidden(tmp_path)
+
+
+def test_a_write_that_fails_leaves_no_chunk_of_a_zarr_array_under_way():
+    class FailingStore(zarr.storage.MemoryStore):
+        async def set(self, key, value):
+            if key == "c/1":
+                raise OSError(errno.EIO, "the disk has failed")
+            under_way.add(key)
+            await asyncio.sleep(0.05)
+            await super().set(key, value)
+            under_way.remove(key)
+
+    under_way, tiling = set(), Chunks.regular((400,), (400,))
+    array = zarr.create_array(FailingStore(), shape=(400,), chunks=(2,), dtype="f8")
+    with (
+        resolve_output(array, dg.Spec((400,), "f8"), ()).target(tiling) as out,
+        pytest.raises(dg.JobFailed, match="the disk has failed"),
+    ):
+        out.open(writable=True).write(tiling.box(0), np.ones(400))
+    assert not under_way
+    assert 0 < array[...].sum() < 100
 
 
 def test_a_late_write_does_not_bring_a_removed_zarr_draft_back(tmp_path):

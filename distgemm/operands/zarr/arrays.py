@@ -14,7 +14,7 @@ from typing import Any
 
 from distgemm.core import dtypes, limits
 from distgemm.core.chunks import Chunks
-from distgemm.core.dtypes import HostArray, Spec
+from distgemm.core.dtypes import Spec
 from distgemm.core.errors import DistgemmError, InvalidInput, JobFailed
 from distgemm.core.geometry import Box, Shape, index, round_up
 from distgemm.core.locations import Location, MemoryKind
@@ -31,8 +31,8 @@ from distgemm.operands.files import objects, replacing
 from distgemm.operands.files.origins import Origin
 from distgemm.operands.files.stamps import stamps_of
 from distgemm.operands.zarr import stores
-from distgemm.operands.zarr.assembly import Assembler
 from distgemm.operands.zarr.stores import ANY_CHUNK, METADATA, local_directory
+from distgemm.operands.zarr.writing import open_writer
 from distgemm.transport.base import OperandRef
 from distgemm.transport.chunk_reader import ChunkReader, decoded_chunk_shape
 from distgemm.transport.handle import OperandHandle
@@ -365,31 +365,3 @@ def _open_reader(
     check()
     edges = decoded_chunk_shape(Spec(array.shape, array.dtype), chunk)
     return ChunkReader(label, Chunks.regular(array.shape, edges), read, check)
-
-
-def open_writer(
-    array: Any,
-    label: str,
-    chunk: Shape,
-    check: Callable[[], None],
-    client: tuple[Chunks, OperandHandle] | None = None,
-) -> OperandHandle:
-    """Open an array for writing. `client` is as in `Assembler`.
-
-    `check` raises if the array has gone. It is called first, and after each write.
-    """
-
-    def write_chunks(box: Box, values: HostArray) -> None:
-        try:
-            array[index(box)] = values.view(array.dtype) if array.dtype.kind == "V" else values
-        except OSError as error:
-            raise JobFailed(
-                f"{label} cannot be written: {replacing.explain_write_error(error)}"
-            ) from None
-        finally:
-            check()
-
-    check()
-    return Assembler(
-        Chunks.regular(array.shape, chunk), write_chunks, client, local_directory(array)
-    )

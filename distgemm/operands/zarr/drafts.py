@@ -22,7 +22,8 @@ from distgemm.core.geometry import Shape, ceil_div
 from distgemm.core.units import KiB, MiB
 from distgemm.operands.common.base import ExportContext
 from distgemm.operands.files.store_errors import StoreError
-from distgemm.operands.zarr.arrays import PickledArray, ZarrOperand, open_writer, require_zarr
+from distgemm.operands.zarr.arrays import PickledArray, ZarrOperand, require_zarr
+from distgemm.operands.zarr.writing import open_writer
 from distgemm.transport.base import OperandRef
 from distgemm.transport.handle import OperandHandle
 from distgemm.transport.selection import ExportedRef

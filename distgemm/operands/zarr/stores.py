@@ -198,7 +198,7 @@ def file_infos(array: Any, keys: Iterable[str]) -> dict[str, FileInfo]:
         await asyncio.gather(*(request_remaining() for _ in range(_REQUESTS_AT_ONCE)))
 
     _forget_listings(fs)
-    _run_on_zarr_loop(request_concurrently())
+    run_on_zarr_loop(request_concurrently())
     return infos
 
 
@@ -233,7 +233,7 @@ def _remote_listing(array: Any) -> dict[str, FileInfo]:
     fs, root = store_of(array).fs, _remote_path(array)
     _forget_listings(fs)
     prefix = fs._strip_protocol(root).rstrip("/") + "/"
-    listed = _run_on_zarr_loop(request_async(partial(fs._find, root, detail=True))).items()
+    listed = run_on_zarr_loop(request_async(partial(fs._find, root, detail=True))).items()
     infos = {path.removeprefix(prefix): _remote_info(fs, info) for path, info in listed}
     return {key: x for key, x in infos.items() if key in DOCUMENTS or ANY_CHUNK.fullmatch(key)}
 
@@ -258,7 +258,7 @@ def _is_truncated(array: Any, key: str, size: int | None) -> bool:
     from zarr.abc.store import RangeByteRequest
 
     index_bytes = 16 * math.prod(array.shards) // math.prod(array.chunks)
-    index = _run_on_zarr_loop(
+    index = run_on_zarr_loop(
         (array.store_path / key).get(byte_range=RangeByteRequest(0, index_bytes))
     )
     if index is None or len(index) < index_bytes:
@@ -280,7 +280,7 @@ def _forget_listings(fs: Any) -> None:
     getattr(fs, "sync_fs", fs).invalidate_cache()
 
 
-def _run_on_zarr_loop(coroutine: Any) -> Any:
+def run_on_zarr_loop(coroutine: Any) -> Any:
     """Run a coroutine on the event loop to which the connections of Zarr's stores belong."""
     from zarr.core.sync import sync
 
