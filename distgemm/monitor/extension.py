@@ -40,11 +40,14 @@ class Monitor:
         self._rest = self._whole = ""
         self._fresh_until = self._refreshed_at = self._viewed_at = 0.0
 
-    def receive(self, engine: str, client: str, number: int, lag: float, batch: bytes) -> float:
+    def receive(
+        self, engine: str, client: str, number: int, lag: float, batch: bytes
+    ) -> tuple[float, list[str], bool]:
         """Apply a batch of events of an engine whose clock is `lag` seconds behind the scheduler's.
 
         An engine numbers its batches, so one that arrives twice counts once. Return the time of
-        arrival, by which the engine checks its lag.
+        arrival, by which the engine checks its lag; the ids of the jobs that clients are to cancel;
+        and whether the cluster is stopping.
         """
         now, latest = wire.now(), self._latest_batches.pop(engine, -1)
         self._latest_batches[engine] = max(latest, number)
@@ -57,7 +60,9 @@ class Monitor:
                 self.refresh()
         except Exception:
             _log.exception("the dashboard has missed some events")
-        return now
+        entries = (self.board.entry(job_id, now) for job_id in self._cancel_requests)
+        self._cancel_requests = {x["id"] for x in entries if x and x["ended"] is None}
+        return now, list(self._cancel_requests), self._is_stopping
 
     def refresh(self) -> float:
         """Update the board's workers and clients from the scheduler, and return the time."""
@@ -108,12 +113,6 @@ class Monitor:
         if (entry := self.board.entry(job_id, self.refresh())) is not None:
             self._cancel_requests.add(job_id)
         return _json(entry)
-
-    def cancel_requests(self) -> tuple[list[str], bool]:
-        """Return the ids of the jobs that clients are to cancel, and whether the cluster stops."""
-        entries = (self.board.entry(job_id, wire.now()) for job_id in self._cancel_requests)
-        self._cancel_requests = {x["id"] for x in entries if x and x["ended"] is None}
-        return list(self._cancel_requests), self._is_stopping
 
     async def wind_up(self, waits_for_clients: bool) -> None:
         """End the open jobs as the cluster stops, and let any viewer see the end.

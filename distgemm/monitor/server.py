@@ -59,7 +59,6 @@ def install(dask_scheduler: Any, client_version: str | None = None) -> tuple[str
             distgemm_events=monitor.receive,
             distgemm_jobs=monitor.jobs,
             distgemm_cancel=monitor.cancel,
-            distgemm_cancel_requests=monitor.cancel_requests,
         )
         scheduler.add_plugin(_WindUp(monitor))
         return monitor

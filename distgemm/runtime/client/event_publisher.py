@@ -1,7 +1,7 @@
 """An engine's events on their way to two boards: its own, and the scheduler's.
 
 A job only appends to a queue. All else happens on another thread, so no fault here can reach it.
-That thread also asks the scheduler which jobs `distgemm cancel` has named, and whether it stops.
+The scheduler answers a batch with the jobs that `distgemm cancel` has named, and whether it stops.
 """
 
 import asyncio
@@ -31,11 +31,11 @@ T = TypeVar("T")
 _log = logging.getLogger("distgemm")
 
 CANCELLED_BY_COMMAND = "the job was cancelled by `distgemm cancel`"
-_BATCH_SECONDS = 0.25
+# Each batch holds the GIL for a millisecond or more, which the client's copying threads wait for.
+_BATCH_SECONDS = 0.5
 _BATCH_EVENTS = 250  # so that the scheduler's loop is never held for long
-_CANCEL_POLL_SECONDS = 0.5
 _MOST_UNSENT = 1024  # batches; beyond that the oldest are dropped
-_ANSWER_SECONDS, _CLOSE_SECONDS = 20.0, 1.0
+_ANSWER_SECONDS, _CLOSE_SECONDS, _POLL_SECONDS = 20.0, 1.0, 0.25
 
 
 class EventPublisher:
@@ -48,7 +48,7 @@ class EventPublisher:
         self._unsent: deque[tuple[int, bytes]] = deque(maxlen=_MOST_UNSENT)
         self._numbers, self._sending = itertools.count(), threading.Lock()
         self._woken, self._closed = threading.Event(), threading.Event()
-        self._deadline, self._polled_at = math.inf, 0.0
+        self._deadline = math.inf
         self._lag = 0.0  # by how many seconds this host's clock is behind the scheduler's
         self._cancellations = weakref.WeakValueDictionary[str, Cancellation]()  # by job
         self.cancel_requests: Sequence[str] = ()  # the ids of open jobs, of any client
@@ -102,8 +102,11 @@ class EventPublisher:
             self._woken.clear()
             closed = self._closed.is_set()
             try:
-                self.flush()
-                self._poll_cancel_requests()
+                self._drain()
+                with self._lock:
+                    if self.url and not self._unsent and self._board.has_open_jobs:
+                        self._unsent.append((next(self._numbers), wire.pack([])))  # for the answer
+                self._send()
             except Exception:
                 _log.debug("the dashboard is behind", exc_info=True)
 
@@ -132,18 +135,14 @@ class EventPublisher:
     def _send(self) -> None:
         with self._sending:
             while self._unsent and self._client.status == "running":
-                self._ask(self._deliver(*(oldest := self._unsent[0])))
+                self._cancel(*self._ask(self._deliver(*(oldest := self._unsent[0]))))
                 with self._lock:
                     if self._unsent[0] is oldest:
                         self._unsent.popleft()
 
-    def _poll_cancel_requests(self) -> None:
-        is_due = time.monotonic() - self._polled_at > _CANCEL_POLL_SECONDS
-        if not (is_due and self.url and self._client.status == "running" and self._has_open_jobs()):
-            return
-        self._polled_at = time.monotonic()
-        question = dask_internals.call_scheduler(self._client, "distgemm_cancel_requests")
-        self.cancel_requests, is_stopping = self._ask(question)
+    def _cancel(self, job_ids: Sequence[str], is_stopping: bool) -> None:
+        """Cancel those of these jobs that are this engine's, and all if the cluster is stopping."""
+        self.cancel_requests = job_ids
         for job_id in self.cancel_requests:
             if cancellation := self._cancellations.get(job_id):
                 cancellation.request(error=JobCancelled(CANCELLED_BY_COMMAND))
@@ -154,13 +153,14 @@ class EventPublisher:
     async def _install(self) -> Any:
         return await self._client.run_on_scheduler(server.install, client_version=exact_version())
 
-    async def _deliver(self, number: int, batch: bytes) -> None:
-        """Send a batch, and correct the lag if the time of its arrival proves that wrong.
+    async def _deliver(self, number: int, batch: bytes) -> tuple[Sequence[str], bool]:
+        """Send a batch. Return the ids of the jobs to cancel, and whether the cluster is stopping.
 
-        Any other correction would follow the delays of the network, and make times jump.
+        The lag is corrected only if the time of its arrival proves that wrong. Any other correction
+        would follow the delays of the network, and make times jump.
         """
         sent = wire.now()
-        arrived = await dask_internals.call_scheduler(
+        arrived, job_ids, is_stopping = await dask_internals.call_scheduler(
             self._client,
             "distgemm_events",
             engine=self._pool.engine,
@@ -170,6 +170,7 @@ class EventPublisher:
             batch=batch,
         )
         self._lag = min(max(self._lag, arrived - wire.now()), arrived - sent)
+        return job_ids, is_stopping
 
     def _ask(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Return the result of a call to the scheduler.
@@ -183,7 +184,7 @@ class EventPublisher:
             coroutine.close()
             raise
         deadline = time.monotonic() + _ANSWER_SECONDS
-        while not concurrent.futures.wait([future], _BATCH_SECONDS).done:
+        while not concurrent.futures.wait([future], _POLL_SECONDS).done:
             if time.monotonic() > min(deadline, self._deadline):
                 future.cancel()
                 raise TimeoutError("it does not answer")
