@@ -91,6 +91,9 @@ def test_a_worker_whose_context_is_broken_is_replaced(mortal):
     expected, process = work.bits(mortal), psutil.Process(pid)
     mortal.client.run(injected.compile_trap, workers=[victim])
     mortal.client.run(injected.after_last_steps, injected.trap, 1, workers=[victim])
+    # Or the other worker could repeat the victim's task, and end the job before the fault is known.
+    others = list(staffed(mortal).keys() - {victim})
+    mortal.client.run(injected.after_last_steps, injected.pause, 1, 4, workers=others)
     assert work.run(mortal).tobytes() == expected
     assert mortal.last_report.retries and mortal.last_report.pieces_rebuilt
     wait_until(lambda: not alive([process]))
