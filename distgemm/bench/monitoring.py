@@ -5,6 +5,7 @@ monitoring costs.
 """
 
 import contextlib
+import operator
 import re
 import statistics
 import threading
@@ -52,7 +53,8 @@ def _compare(
 ) -> float:
     """Time a product with and without monitoring, and return the monitored one's relative speed.
 
-    A sample is the mean of a whole turn, so that costs which arise only now and then count.
+    A sample is the mean of a whole turn, so that costs which arise only now and then count. Each is
+    compared with the other contender's next to it, because a shared host's speed drifts.
     """
     call = partial(engine.matmul, a, b, out=out, progress=False)
     call()
@@ -65,8 +67,9 @@ def _compare(
                 samples[monitored].append(_mean_seconds(call, turn_seconds))
     ours = recorder.add(f"{_ON}, {kind}", samples[True], out)
     peer = recorder.add(f"{_OFF}, {kind}", samples[False], None)
-    recorder.compare(ours, peer)
-    return peer.seconds / ours.seconds
+    speed = statistics.median(map(operator.truediv, samples[False], samples[True]))
+    recorder.add_comparison(ours, peer.contender, speed, None)
+    return speed
 
 
 def _mean_seconds(call: Callable[[], object], turn_seconds: float) -> float:
