@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -17,6 +18,7 @@ import pytest
 import zarr
 
 import distgemm as dg
+from distgemm.core import signals
 from distgemm.core.chunks import Chunks
 from distgemm.operands.files import writers
 from distgemm.operands.registry import resolve_output
@@ -180,10 +182,13 @@ def test_nothing_outlives_a_client_that_is_killed_in_mid_job(tmp_path):
     assert not os.listdir(temporary) and not hidden(tmp_path)
 
 
-def test_a_write_that_fails_leaves_no_chunk_of_a_zarr_array_under_way():
+@pytest.mark.parametrize("error", [dg.JobFailed, SystemExit])
+def test_a_write_that_fails_leaves_no_chunk_of_a_zarr_array_under_way(error):
     class FailingStore(zarr.storage.MemoryStore):
         async def set(self, key, value):
-            if key == "c/1":
+            if key == "c/1" and error is SystemExit:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            elif key == "c/1":
                 raise OSError(errno.EIO, "the disk has failed")
             under_way.add(key)
             await asyncio.sleep(0.05)
@@ -194,7 +199,8 @@ def test_a_write_that_fails_leaves_no_chunk_of_a_zarr_array_under_way():
     array = zarr.create_array(FailingStore(), shape=(400,), chunks=(2,), dtype="f8")
     with (
         resolve_output(array, dg.Spec((400,), "f8"), ()).target(tiling) as out,
-        pytest.raises(dg.JobFailed, match="the disk has failed"),
+        signals.exiting_on(),
+        pytest.raises(error, match=r"the disk has failed|75"),
     ):
         out.open(writable=True).write(tiling.box(0), np.ones(400))
     assert not under_way

@@ -1,6 +1,7 @@
 """Writing to a Zarr array, so that no chunk is still being stored once a call has ended."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ def open_writer(
     def write_chunks(box: Box, values: HostArray) -> None:
         values = values.view(array.dtype) if array.dtype.kind == "V" else values
         try:
-            run_on_zarr_loop(_store_chunks(array, chunks, box, values))
+            _store_chunks(array, chunks, box, values)
         except OSError as error:
             raise JobFailed(
                 f"{label} cannot be written: {replacing.explain_write_error(error)}"
@@ -42,16 +43,17 @@ def open_writer(
     return Assembler(chunks, write_chunks, client, local_directory(array))
 
 
-async def _store_chunks(array: Any, chunks: Chunks, box: Box, values: HostArray) -> None:
-    """Store a box of whole chunks, several at once. After an error, wait for those under way.
+def _store_chunks(array: Any, chunks: Chunks, box: Box, values: HostArray) -> None:
+    """Store a box of whole chunks, several at once. Before raising, wait for those under way.
 
-    Zarr's own assignment raises at the first error, and goes on storing the other chunks. They
-    could bring a removed draft back, or overwrite what the caller writes next.
+    Zarr's own assignment raises at the first error or signal, and goes on storing the other chunks.
+    They could bring a removed draft back, or overwrite what the caller writes next.
     """
     import zarr
 
     boxes = [chunks.box(number) for number, _, _ in chunks.intersections(box)]
-    remaining, errors = iter(boxes), list[Exception]()
+    at_once = min(len(boxes), zarr.config.get("async.concurrency") or len(boxes))
+    remaining, errors, storing = iter(boxes), list[BaseException](), threading.Lock()
 
     async def store_remaining() -> None:
         while not errors and (chunk := next(remaining, None)) is not None:
@@ -60,7 +62,14 @@ async def _store_chunks(array: Any, chunks: Chunks, box: Box, values: HostArray)
             except Exception as error:
                 errors.append(error)
 
-    at_once = min(len(boxes), zarr.config.get("async.concurrency") or len(boxes))
-    await asyncio.gather(*(store_remaining() for _ in range(at_once)))
-    if errors:
-        raise errors[0]
+    async def store_concurrently() -> None:
+        with storing:
+            await asyncio.gather(*(store_remaining() for _ in range(at_once)))
+
+    try:
+        run_on_zarr_loop(store_concurrently())
+    except BaseException as interruption:  # as by Ctrl-C
+        errors.insert(0, interruption)
+    with storing:
+        if errors:
+            raise errors[0]
