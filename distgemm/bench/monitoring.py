@@ -5,7 +5,6 @@ monitoring costs.
 """
 
 import contextlib
-import operator
 import re
 import statistics
 import threading
@@ -67,7 +66,8 @@ def _compare(
                 samples[monitored].append(_mean_seconds(call, turn_seconds))
     ours = recorder.add(f"{_ON}, {kind}", samples[True], out)
     peer = recorder.add(f"{_OFF}, {kind}", samples[False], None)
-    speed = statistics.median(map(operator.truediv, samples[False], samples[True]))
+    pairs = zip(samples[False], samples[True], strict=True)
+    speed = statistics.median(off / on for off, on in pairs)
     recorder.add_comparison(ours, peer.contender, speed, None)
     return speed
 
