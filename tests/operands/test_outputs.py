@@ -207,6 +207,22 @@ def test_a_write_that_fails_leaves_no_chunk_of_a_zarr_array_under_way(error):
     assert 0 < array[...].sum() < 100
 
 
+def test_a_signal_while_a_zarr_draft_is_created_leaves_none(tmp_path, monkeypatch):
+    async def signalling_set(store, *arguments, **options):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        await asyncio.sleep(0.1)
+        await plain_set(store, *arguments, **options)
+        stored.set()
+
+    plain_set, stored = zarr.storage.LocalStore.set, threading.Event()
+    monkeypatch.setattr(zarr.storage.LocalStore, "set", signalling_set)
+    output = resolve_output(tmp_path / "c.zarr", dg.Spec((4,), "f8"), ())
+    with pytest.raises(SystemExit), signals.exiting_on(), output.target(Chunks.regular((4,), (4,))):
+        pass
+    assert stored.wait(10)
+    assert not os.listdir(tmp_path)
+
+
 def test_a_late_write_does_not_bring_a_removed_zarr_draft_back(tmp_path):
     tiling, values = Chunks.regular((4, 4), (4, 4)), np.ones((4, 4))
     output = resolve_output(tmp_path / "c.zarr", dg.Spec((4, 4), "f8"), ())

@@ -56,7 +56,8 @@ class ZarrDirectoryOutput(ReplacingOutput):
     @contextlib.contextmanager
     def target(self, tiling: Chunks) -> Iterator[Operand]:
         with contextlib.ExitStack() as cleanup:
-            with failing(self.path):
+            # After a signal, Zarr's thread would go on, and bring the removed draft back.
+            with signals.uninterrupted(), failing(self.path):
                 new = cleanup.enter_context(replacing.partial_directory(self.path, self.draft))
                 if self.draft is not None and self.draft.begun:
                     array = require_zarr(new).open_array(new, mode="r+")
