@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
+from distgemm.core import signals
 from distgemm.core.units import MiB
 from distgemm.operands.files import replacing, writers
 from distgemm.operands.files.writers import Folder, Writer
@@ -80,8 +81,8 @@ class JournalFile(ABC):
 
     def close(self, remove: bool) -> None:
         """Let another job have it. `remove` deletes it too."""
-        self._release(remove)
-        self._held.close()
+        with signals.uninterrupted(), self._held:
+            self._release(remove)
 
     @abstractmethod
     def _reading(self) -> IO[bytes]: ...

@@ -74,8 +74,8 @@ def open_journal(
         _warn(f"{storage.place} is written without a journal, because {reason}")
         yield None
         return
-    journal = Journal(file, storage, plan, inputs, options)
     try:
+        journal = Journal(file, storage, plan, inputs, options)
         usable = journal.begin(check)
     except BaseException:
         file.close(remove=file.is_empty)
@@ -198,9 +198,13 @@ class Journal:
                 self._storage.sync_names()
         finally:
             keeps = (keeps and self._recorded) or not self._file.is_held
-            if not keeps:
-                self._storage.remove_drafts(self._token)
-            self._file.close(remove=not keeps)
+            is_removed = False
+            try:
+                if not keeps:
+                    self._storage.remove_drafts(self._token)
+                    is_removed = True
+            finally:  # after a signal the file stays, so that the next job removes the rest
+                self._file.close(remove=is_removed)
         return keeps
 
     def _resume(self, job: Any, records: Iterator[Any], check: Callable[[], None]) -> str | None:

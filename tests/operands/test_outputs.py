@@ -20,7 +20,7 @@ import zarr
 import distgemm as dg
 from distgemm.core import signals
 from distgemm.core.chunks import Chunks
-from distgemm.operands.files import writers
+from distgemm.operands.files import replacing, writers
 from distgemm.operands.registry import resolve_output
 from tests.support import BACKEND, ROOT, held, output_of, python, wait_until
 from tests.support.places import values_of
@@ -221,6 +221,22 @@ def test_a_signal_while_a_zarr_draft_is_created_leaves_none(tmp_path, monkeypatc
         pass
     assert stored.wait(10)
     assert not os.listdir(tmp_path)
+
+
+def test_ctrl_c_while_the_old_array_is_removed_leaves_it_to_the_next_job(engine, tmp_path):
+    def interrupted(path):
+        if os.path.isdir(os.path.join(path, "new.ready")):
+            raise KeyboardInterrupt
+        remove(path)
+
+    a, out, remove = np.ones((8, 8)), tmp_path / "c.zarr", replacing.remove
+    engine.matmul(a, a, out=out)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(replacing, "remove", interrupted)
+        engine.matmul(a, a, out=out)
+    assert hidden(tmp_path)
+    engine.matmul(a, 2 * a, out=out)
+    assert not hidden(tmp_path) and np.all(values_of(out) == 16)
 
 
 def test_a_late_write_does_not_bring_a_removed_zarr_draft_back(tmp_path):
