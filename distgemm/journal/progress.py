@@ -27,6 +27,9 @@ class TileProgress:
     def complete_count(self) -> int:
         return sum(map(len, self.complete))
 
+    def complete_boxes(self, part: int) -> Iterable[Box]:
+        return map(self.tilings[part].box, self.complete[part])
+
     def add_written(self, part: int, boxes: Iterable[Box]) -> None:
         """Note that these tiles have been written. Any thread may call this."""
         with self._lock:

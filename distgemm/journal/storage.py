@@ -89,7 +89,7 @@ class LocalStorage(Storage):
     def resume(self, token: str, plan: Plan, progress: TileProgress) -> bool:
         draft = Draft(self._path(token, "partial"), plan.split is None)
         if draft.begun:
-            is_intact = self._output.can_resume(draft)
+            is_intact = self._output.can_resume(draft, progress.complete_boxes(0))
         else:
             parts = Draft(self._path(token, "parts"), True)
             is_intact = npy_drafts.can_resume(parts, _parts_spec(plan))

@@ -6,11 +6,10 @@ durable once its write has returned, so nothing needs a sync.
 
 import contextlib
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 from distgemm.core.dtypes import Spec
-from distgemm.core.geometry import Box
 from distgemm.core.urls import without_secrets
 from distgemm.journal.file import BUSY, JournalFile, JournalUnavailable, sole_writer
 from distgemm.journal.progress import TileProgress
@@ -55,7 +54,7 @@ class UrlStorage(Storage):
             else:
                 drafts = self._part_drafts(token, plan)
                 self._drafts.discard([name])
-            is_intact = all(x.holds(_complete_tiles(progress, n)) for n, x in enumerate(drafts))
+            is_intact = all(x.holds(progress.complete_boxes(n)) for n, x in enumerate(drafts))
         if is_intact:
             self._output.draft = Draft(name, plan.split is None)
         return is_intact
@@ -82,10 +81,6 @@ class UrlStorage(Storage):
         spec, tiling = Spec(plan.op.output.shape, plan.op.wide_type), plan.parts[0].tiling
         urls = (self._drafts.url_of(f"{token}.parts/{n}") for n in range(len(plan.parts)))
         return [UrlDraft(url, spec, tiling, _PARTS_FORMAT) for url in urls]
-
-
-def _complete_tiles(progress: TileProgress, part: int) -> Iterable[Box]:
-    return map(progress.tilings[part].box, progress.complete[part])
 
 
 class _JournalObject(JournalFile):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from distgemm.core.chunks import Chunks
 from distgemm.core.dtypes import Spec
 from distgemm.core.errors import InvalidInput, JobFailed
+from distgemm.core.geometry import Box
 from distgemm.operands.common import updating
 from distgemm.operands.common.base import FileOperand, Operand
 from distgemm.operands.common.outputs import ReplacingOutput
@@ -44,7 +45,7 @@ class NpyOutput(ReplacingOutput):
         updating.check_finished("out", self.path)
         replacing.check_space(self.path, f"out, {spec},", spec.nbytes)
 
-    def can_resume(self, draft: Draft) -> bool:
+    def can_resume(self, draft: Draft, written: Iterable[Box]) -> bool:
         return npy_drafts.can_resume(draft, self._spec)
 
     @contextlib.contextmanager

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -167,6 +169,18 @@ def test_a_partial_file_that_is_gone_or_cut_short_starts_afresh(small, tmp_path,
     harm(*tmp_path.glob(".*.partial"))
     with pytest.warns(UserWarning, match="partial result is gone or damaged"):
         work.bits(small, out=out)
+
+
+def test_a_zarr_draft_that_has_lost_chunks_starts_afresh(small, tmp_path):
+    """As after a kill during its removal, or a purge of old files. Zarr would read zeros."""
+    work, out = workload("gemm"), tmp_path / "c.zarr"
+    expected = work.bits(small, out=tmp_path / "expected.zarr")
+    assert saved_tiles(stopped(work, small, out, after=20))
+    shutil.rmtree(*tmp_path.glob(".*.partial/new/c"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert work.bits(small, out=out) == expected
+    assert any("partial result is gone or damaged" in str(x.message) for x in caught)
 
 
 def test_a_tile_is_recorded_after_its_data_is_synced_and_within_a_second(

@@ -239,11 +239,20 @@ def test_ctrl_c_while_the_old_array_is_removed_leaves_it_to_the_next_job(engine,
     assert not hidden(tmp_path) and np.all(values_of(out) == 16)
 
 
+def test_a_zarr_draft_that_loses_a_chunk_during_its_job_is_not_put_in_place(tmp_path):
+    tiling = Chunks.regular((4, 4), (4, 4))
+    output = resolve_output(tmp_path / "c.zarr", dg.Spec((4, 4), "f8"), ())
+    with pytest.raises(dg.JobFailed, match="only 0 of its 1 chunks"), output.target(tiling) as out:
+        out.open(writable=True).write(tiling.box(0), np.ones((4, 4)))
+        os.remove(*tmp_path.glob(".*.partial/new/c/0/0"))
+    assert not os.listdir(tmp_path)
+
+
 def test_a_late_write_does_not_bring_a_removed_zarr_draft_back(tmp_path):
     tiling, values = Chunks.regular((4, 4), (4, 4)), np.ones((4, 4))
     output = resolve_output(tmp_path / "c.zarr", dg.Spec((4, 4), "f8"), ())
     with output.target(tiling) as draft:
-        late = draft.open(writable=True)
+        (late := draft.open(writable=True)).write(tiling.box(0), values)
     with pytest.raises(dg.JobFailed, match="not the file that the job began with"):
         late.write(tiling.box(0), values)
     assert os.listdir(tmp_path) == ["c.zarr"]

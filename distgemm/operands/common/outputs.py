@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from distgemm.core.chunks import Chunks
 from distgemm.core.dtypes import HostArray, Spec
 from distgemm.core.errors import InvalidInput
-from distgemm.core.geometry import overlaps_itself
+from distgemm.core.geometry import Box, overlaps_itself
 from distgemm.core.locations import Location, MemoryKind
 from distgemm.operands.common import allocation, updating
 from distgemm.operands.common.base import ArrayOperand, ExportContext, Operand, Span
@@ -170,5 +170,5 @@ class ReplacingOutput(Output):
         self.path, self.writers = path, writers_of(path)
 
     @abstractmethod
-    def can_resume(self, draft: Draft) -> bool:
-        """Whether the draft that an earlier run has begun can still be finished."""
+    def can_resume(self, draft: Draft, written: Iterable[Box]) -> bool:
+        """Whether an earlier run's draft can be finished, and still has the `written` tiles."""

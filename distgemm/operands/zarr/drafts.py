@@ -7,7 +7,7 @@ import contextlib
 import math
 import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -23,6 +23,7 @@ from distgemm.core.units import KiB, MiB
 from distgemm.operands.common.base import ExportContext
 from distgemm.operands.files.store_errors import StoreError
 from distgemm.operands.zarr.arrays import PickledArray, ZarrOperand, require_zarr
+from distgemm.operands.zarr.stores import chunk_count
 from distgemm.operands.zarr.writing import open_writer
 from distgemm.transport.base import OperandRef
 from distgemm.transport.handle import OperandHandle
@@ -98,6 +99,12 @@ def failing(place: str) -> Iterator[None]:
         is_explained = isinstance(error, DistgemmError | StoreError)
         cause = str(error) if is_explained else f"{type(error).__name__}: {error}"
         raise JobFailed(f"out: {place} cannot be written: {cause}") from None
+
+
+def check_filled(place: str, array: Any, chunk_keys: Iterable[str]) -> None:
+    """Raise JobFailed unless these are all its chunks. Zarr would read a missing one as zeros."""
+    if (stored := sum(1 for _ in chunk_keys)) != (expected := chunk_count(array)):
+        raise JobFailed(f"{place} has only {stored} of its {expected} chunks")
 
 
 def create(store: Any, spec: Spec, tiling: Chunks, form: int) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from distgemm.core import signals
 from distgemm.core.chunks import Chunks
 from distgemm.core.dtypes import Spec
 from distgemm.core.errors import InvalidInput
+from distgemm.core.geometry import Box
 from distgemm.operands.common import updating
 from distgemm.operands.common.base import Operand
 from distgemm.operands.common.outputs import ReplacingOutput
@@ -19,7 +20,7 @@ from distgemm.operands.files import access, replacing, signatures
 from distgemm.operands.files.objects import Prefix
 from distgemm.operands.files.origins import Origin
 from distgemm.operands.files.replacing import Draft
-from distgemm.operands.zarr import drafts, groups, paths
+from distgemm.operands.zarr import drafts, groups, paths, stores
 from distgemm.operands.zarr.arrays import require_zarr, with_store
 from distgemm.operands.zarr.drafts import ZarrDraft, failing
 from distgemm.operands.zarr.nodes import Node
@@ -43,13 +44,16 @@ class ZarrDirectoryOutput(ReplacingOutput):
         self.format = f"zarr{self._format}"
         replacing.check_space(self.path, f"out, {spec},", spec.nbytes)
 
-    def can_resume(self, draft: Draft) -> bool:
+    def can_resume(self, draft: Draft, written: Iterable[Box]) -> bool:
         new = os.path.join(draft.path, replacing.NEW)
         try:
             if os.path.islink(draft.path) or os.path.islink(new):
                 return False
             _upgrade_draft(draft.path)
-            return paths.open_array("out", new).spec == self._spec
+            if paths.open_array("out", new).spec != self._spec:
+                return False
+            array, stored = require_zarr(new).open_array(new, mode="r"), set(_keys_in(new))
+            return all(stored.issuperset(stores.keys_in(array, box)) for box in written)
         except (InvalidInput, OSError):
             return False
 
@@ -68,15 +72,16 @@ class ZarrDirectoryOutput(ReplacingOutput):
                 assert origin is not None
             yield ZarrDraft(array, tiling, _MetadataMarker(origin))
             with failing(self.path):
-                self._put_in_place(new)
+                self._put_in_place(new, array)
 
-    def _put_in_place(self, new: str) -> None:
+    def _put_in_place(self, new: str, array: Any) -> None:
         """Add the inherited metadata and files to the filled draft, and move it to `path`."""
-        for path in replacing.files_in(new):
-            if path.endswith(_BEING_WRITTEN):  # by a worker that was killed or given up
-                replacing.remove(path)
+        for key in (keys := list(_keys_in(new))):
+            if key.endswith(_BEING_WRITTEN):  # by a worker that was killed or given up
+                replacing.remove(os.path.join(new, key))
         earlier, node = self._earlier(), Node.at(Prefix.of(new))  # the path may have changed
         assert node is not None
+        drafts.check_filled(new, array, filter(node.has_chunk, keys))
         documents = groups.final_documents(self.path, node, earlier, self._groups)
         for name, data in documents.items():
             replacing.write_bytes(os.path.join(new, name), data)
@@ -122,6 +127,10 @@ class _MetadataMarker:
             with contextlib.suppress(OSError):
                 os.rmdir(os.path.dirname(new))
             self.origin.check_unchanged()
+
+
+def _keys_in(directory: str) -> Iterator[str]:
+    return (os.path.relpath(path, directory) for path in replacing.files_in(directory))
 
 
 def _upgrade_draft(partial: str) -> None:

@@ -71,11 +71,10 @@ class UrlDraft:
         return all(stored.issuperset(stores.keys_in(self._array, box)) for box in boxes)
 
     def check_filled(self) -> None:
-        """Raise JobFailed unless it has all its chunks. Zarr would read a missing one as zeros."""
+        """Raise JobFailed unless it is still there, with all its chunks."""
         self._marker.check_visible()
-        stored = sum(map(self.node.has_chunk, self.prefix.keys()))
-        if stored != (expected := stores.chunk_count(self._array)):
-            raise JobFailed(f"{self.prefix.url} has only {stored} of its {expected} chunks")
+        stored = filter(self.node.has_chunk, self.prefix.keys())
+        drafts.check_filled(self.prefix.url, self._array, stored)
 
 
 @dataclass(frozen=True)
