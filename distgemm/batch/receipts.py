@@ -114,6 +114,7 @@ def upgraded(
     receipt = receipt | {"version": VERSION}
     if reason is None and not is_current(entry, receipt, {}):
         return {}
+    reason = reason or upgrade.why_incomplete(canonical_path(entry.outs[0]))
     for key in entry.paths.keys() - set(written):
         is_sparse = key == OPERATIONS[entry.op].sparse
         files = [entry.paths[key]] if is_sparse else resolve(key, entry.paths[key]).files()

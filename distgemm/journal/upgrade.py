@@ -21,6 +21,7 @@ from distgemm.operands.common.wrapping import Wrapper
 from distgemm.operands.files import file_systems
 from distgemm.operands.files.objects import is_url
 from distgemm.operands.sparse.pattern_operand import PatternOperand
+from distgemm.operands.zarr.outputs import lacks_chunks
 from distgemm.planning.op import Op
 from distgemm.transport.handle import OperandHandle
 
@@ -59,6 +60,13 @@ def why_wrong(op: Op, inputs: Sequence[Operand], on_gpus: bool) -> str | None:
     has_fill_in = any(isinstance(x, PatternOperand) and x.pattern.has_fill_in for x in inputs)
     if has_fill_in and not _is_finite(inputs[1]):
         return f"{_RELEASE} multiplied NaN or Inf by zeros that the sparse matrix does not store"
+    return None
+
+
+def why_incomplete(output: str) -> str | None:
+    """Return why the result that 0.5.0 has put in place at this path is not whole, or None."""
+    if lacks_chunks(output):
+        return f"{_RELEASE} left its result without some chunks, which read as zeros"
     return None
 
 

@@ -13,6 +13,7 @@ import scipy.sparse
 import zarr
 
 import distgemm as dg
+from distgemm.batch import receipts
 from distgemm.journal import upgrade
 from distgemm.operands.sparse.pattern_operand import PatternOperand
 from tests.support import BACKEND, assert_close
@@ -107,6 +108,23 @@ def test_a_receipt_is_believed_and_upgraded(engine, tmp_path, operands, aged, op
     for dry_run, version in [(True, 1), (False, 2), (False, 2)]:
         assert states(dg.run_jobs(path, engine, dry_run=dry_run)) == ["skipped"] * 2
         assert json.loads((tmp_path / ".d.npy.done").read_text())["version"] == version
+
+
+@pytest.mark.parametrize("state", ["skipped", "done"])
+def test_a_zarr_result_is_believed_only_with_all_chunks(
+    engine, tmp_path, operands, aged, recwarn, state
+):
+    job = {"op": "matmul", "inputs": ["a.npy", "a.npy"], "out": "c.zarr"}
+    (path := tmp_path / "jobs.json").write_text(json.dumps([job]))
+    assert dg.run_jobs(path, engine).ok
+    out, receipt = tmp_path / "c.zarr", tmp_path / ".c.zarr.done"
+    if state == "done":
+        (out / "c/0/0").unlink()
+    old = {"version": 1, "out": receipts._fingerprint(str(out), False, print)}
+    receipt.write_text(json.dumps(json.loads(receipt.read_text()) | old))
+    assert states(dg.run_jobs(path, engine)) == [state]
+    assert any("without some chunks" in str(x.message) for x in recwarn) == (state == "done")
+    assert np.all(values_of(out) == 40)
 
 
 @pytest.mark.parametrize(

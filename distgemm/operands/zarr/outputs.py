@@ -129,6 +129,14 @@ class _MetadataMarker:
             self.origin.check_unchanged()
 
 
+def lacks_chunks(path: str) -> bool:
+    """Whether there is a Zarr array at this local path, and not all its chunks are stored."""
+    if not os.path.isdir(path) or (node := Node.at(Prefix.of(path))) is None:
+        return False
+    array = require_zarr(path).open_array(path, mode="r")
+    return sum(map(node.has_chunk, _keys_in(path))) < stores.chunk_count(array)
+
+
 def _keys_in(directory: str) -> Iterator[str]:
     return (os.path.relpath(path, directory) for path in replacing.files_in(directory))
 
