@@ -18,12 +18,12 @@ from distgemm.core import dtypes
 from distgemm.core.chunks import Chunks, grow_edges
 from distgemm.core.dtypes import Spec
 from distgemm.core.errors import DistgemmError, JobFailed
-from distgemm.core.geometry import Shape, ceil_div
+from distgemm.core.geometry import Box, Shape, ceil_div
 from distgemm.core.units import KiB, MiB
 from distgemm.operands.common.base import ExportContext
 from distgemm.operands.files.store_errors import StoreError
 from distgemm.operands.zarr.arrays import PickledArray, ZarrOperand, require_zarr
-from distgemm.operands.zarr.stores import chunk_count
+from distgemm.operands.zarr.stores import chunk_count, keys_in
 from distgemm.operands.zarr.writing import open_writer
 from distgemm.transport.base import OperandRef
 from distgemm.transport.handle import OperandHandle
@@ -99,6 +99,12 @@ def failing(place: str) -> Iterator[None]:
         is_explained = isinstance(error, DistgemmError | StoreError)
         cause = str(error) if is_explained else f"{type(error).__name__}: {error}"
         raise JobFailed(f"out: {place} cannot be written: {cause}") from None
+
+
+def has_chunks_of(array: Any, stored_keys: Iterable[str], boxes: Iterable[Box]) -> bool:
+    """Whether the keys include those of every chunk of the array that these boxes touch."""
+    stored = set(stored_keys)
+    return all(stored.issuperset(keys_in(array, box)) for box in boxes)
 
 
 def check_filled(place: str, array: Any, chunk_keys: Iterable[str]) -> None:

@@ -52,8 +52,8 @@ class ZarrDirectoryOutput(ReplacingOutput):
             _upgrade_draft(draft.path)
             if paths.open_array("out", new).spec != self._spec:
                 return False
-            array, stored = require_zarr(new).open_array(new, mode="r"), set(_keys_in(new))
-            return all(stored.issuperset(stores.keys_in(array, box)) for box in written)
+            array = require_zarr(new).open_array(new, mode="r")
+            return drafts.has_chunks_of(array, Prefix.of(new).keys(), written)
         except (InvalidInput, OSError):
             return False
 
@@ -76,7 +76,7 @@ class ZarrDirectoryOutput(ReplacingOutput):
 
     def _put_in_place(self, new: str, array: Any) -> None:
         """Add the inherited metadata and files to the filled draft, and move it to `path`."""
-        for key in (keys := list(_keys_in(new))):
+        for key in (keys := Prefix.of(new).keys()):
             if key.endswith(_BEING_WRITTEN):  # by a worker that was killed or given up
                 replacing.remove(os.path.join(new, key))
         earlier, node = self._earlier(), Node.at(Prefix.of(new))  # the path may have changed
@@ -134,11 +134,7 @@ def lacks_chunks(path: str) -> bool:
     if not os.path.isdir(path) or (node := Node.at(Prefix.of(path))) is None:
         return False
     array = require_zarr(path).open_array(path, mode="r")
-    return sum(map(node.has_chunk, _keys_in(path))) < stores.chunk_count(array)
-
-
-def _keys_in(directory: str) -> Iterator[str]:
-    return (os.path.relpath(path, directory) for path in replacing.files_in(directory))
+    return sum(map(node.has_chunk, Prefix.of(path).keys())) < stores.chunk_count(array)
 
 
 def _upgrade_draft(partial: str) -> None:

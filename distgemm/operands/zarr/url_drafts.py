@@ -67,8 +67,7 @@ class UrlDraft:
         """Whether an earlier run has begun this very array, and stored the chunks of the boxes."""
         if self.prefix.read(_PENDING) != self._metadata:
             return False
-        stored = set(self.prefix.keys())
-        return all(stored.issuperset(stores.keys_in(self._array, box)) for box in boxes)
+        return drafts.has_chunks_of(self._array, self.prefix.keys(), boxes)
 
     def check_filled(self) -> None:
         """Raise JobFailed unless it is still there, with all its chunks."""
