@@ -19,8 +19,6 @@ def packed_union(intervals: Sequence[float], origin: float, max_spans: int) -> t
     `intervals` has their starts and ends in turns. The spans count from the time `origin`, and more
     than `max_spans` are merged to about that many.
     """
-    if not intervals:
-        return b"", 0.0
     times = [at - origin for at in intervals]
     flat: list[float] = []
     for start, end in sorted(zip(times[::2], times[1::2], strict=True)):
