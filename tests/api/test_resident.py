@@ -35,7 +35,10 @@ def fresh(engine):
     """An engine whose Residents no other test has left."""
     with dg.Engine(engine.client, BACKEND) as fresh:
         before = set(held(engine.client))
-        fresh.keys = lambda: set(held(engine.client)) - before
+        # The empty task that stands for short jobs is no chunk, and comes and goes at any moment.
+        fresh.keys = lambda: (
+            {key for key in held(engine.client) if "distgemm_short_jobs" not in key} - before
+        )
         yield fresh
 
 
@@ -65,9 +68,7 @@ def test_dask_counts_the_chunks_and_dropping_the_handle_frees_them(fresh, rng):
     resident = fresh.put(random(rng, (8, 512, 512)))
     kept = fresh.matmul(resident, resident, keep=True)
     wait_until(lambda: fresh.keys() <= fresh.client.who_has().keys())  # Dask hears a moment later
-    # The empty task that stands for short jobs is no chunk, and may go at any moment.
-    chunks = list(filter(lambda key: "distgemm_short_jobs" not in key, fresh.keys()))
-    sizes = fresh.client.nbytes(chunks, summary=False)
+    sizes = fresh.client.nbytes(list(fresh.keys()), summary=False)
     assert sum(sizes.values()) == resident.nbytes + kept.nbytes == 16 * 2**20
     assert (
         sum(bool(fresh.keys() & set(keys)) for keys in fresh.client.has_what().values()) == WORKERS
