@@ -81,7 +81,7 @@ class Prefix:
         """Return the prefix for a local path or a URL."""
         import fsspec
 
-        if "://" not in place:  # a path, whatever characters it has
+        if not is_url(place):  # a path, whatever characters it has
             return cls(fsspec.filesystem("file"), place)
         fs, path = request(partial(fsspec.url_to_fs, place))
         return cls(fs, path.rstrip("/"))

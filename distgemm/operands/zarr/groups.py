@@ -12,7 +12,7 @@ from distgemm.core.errors import InvalidInput
 from distgemm.core.geometry import Shape
 from distgemm.operands.common import cf
 from distgemm.operands.files import replacing, writers
-from distgemm.operands.files.objects import ObjectFolder, Prefix
+from distgemm.operands.files.objects import ObjectFolder, Prefix, is_url
 from distgemm.operands.zarr.arrays import require_zarr
 from distgemm.operands.zarr.nodes import Node, parse_object
 from distgemm.operands.zarr.stores import METADATA, store_at
@@ -37,7 +37,7 @@ class Group(NamedTuple):
 def groups_above(place: str) -> list[Group]:
     """Return the groups that will contain `place`, nearest first. Refuse one inside an array."""
     groups, all_groups_so_far = [], True
-    while (place := place.rpartition("/")[0]) and not place.endswith(("/", ":")):
+    while (place := place.rpartition("/")[0]) and not place.endswith("/"):
         node = None
         with contextlib.suppress(OSError):  # a bucket's root need not be readable
             node = Node.at(Prefix.of(place))
@@ -150,7 +150,7 @@ def _unlist(group: Group, member: str) -> None:
     for key in keys:
         del members[key]
     name, data = _CONSOLIDATED[group.zarr_format], json.dumps(document, indent=2).encode()
-    if keys and "://" in group.place:
+    if keys and is_url(group.place):
         Prefix.of(group.place).write(name, data)
     elif keys:
         replacing.write_bytes(f"{group.place}/{name}", data)
@@ -159,6 +159,6 @@ def _unlist(group: Group, member: str) -> None:
 def _writers_of(place: str) -> writers.Folder:
     """Return the folder through which jobs take turns to change a group's metadata."""
     name = ".distgemm.writers"
-    if "://" in place:
+    if is_url(place):
         return ObjectFolder(Prefix.of(place) / name)
     return writers.LocalFolder(f"{place}/{name}")

@@ -24,7 +24,7 @@ from distgemm.operands.zarr import drafts, groups, paths, stores
 from distgemm.operands.zarr.arrays import require_zarr, with_store
 from distgemm.operands.zarr.drafts import ZarrDraft, failing
 from distgemm.operands.zarr.nodes import Node
-from distgemm.operands.zarr.stores import ANY_CHUNK, DOCUMENTS, METADATA
+from distgemm.operands.zarr.stores import ANY_CHUNK, DOCUMENTS, METADATA, store_at
 
 _BEING_WRITTEN = ".partial"  # Zarr's ending for a chunk that it has not yet renamed
 
@@ -52,7 +52,7 @@ class ZarrDirectoryOutput(ReplacingOutput):
             _upgrade_draft(draft.path)
             if paths.open_array("out", new).spec != self._spec:
                 return False
-            array = require_zarr(new).open_array(new, mode="r")
+            array = require_zarr(new).open_array(store_at(new), mode="r")
             return drafts.has_chunks_of(array, Prefix.of(new).keys(), written)
         except (InvalidInput, OSError):
             return False
@@ -64,10 +64,10 @@ class ZarrDirectoryOutput(ReplacingOutput):
             with signals.uninterrupted(), failing(self.path):
                 new = cleanup.enter_context(replacing.partial_directory(self.path, self.draft))
                 if self.draft is not None and self.draft.begun:
-                    array = require_zarr(new).open_array(new, mode="r+")
+                    array = require_zarr(new).open_array(store_at(new), mode="r+")
                     array = with_store(array, array.store, config=drafts.CONFIG)
                 else:
-                    array = drafts.create(new, self._spec, tiling, self._format)
+                    array = drafts.create(store_at(new), self._spec, tiling, self._format)
                 origin = Origin.of(os.path.join(new, METADATA[self._format]))
                 assert origin is not None
             yield ZarrDraft(array, tiling, _MetadataMarker(origin))
@@ -133,7 +133,7 @@ def lacks_chunks(path: str) -> bool:
     """Whether there is a Zarr array at this local path, and not all its chunks are stored."""
     if not os.path.isdir(path) or (node := Node.at(Prefix.of(path))) is None:
         return False
-    array = require_zarr(path).open_array(path, mode="r")
+    array = require_zarr(path).open_array(store_at(path), mode="r")
     return sum(map(node.has_chunk, Prefix.of(path).keys())) < stores.chunk_count(array)
 
 

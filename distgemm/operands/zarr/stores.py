@@ -60,7 +60,7 @@ def protocols(store: Any) -> set[str]:
 def store_at(place: str, read_only: bool = False) -> Any:
     """Return what Zarr takes as the store of a directory or a URL. Zarr must be installed."""
     if not objects.is_url(place):
-        return place
+        return Path(place)  # Zarr would take a string that has "::" for a chain of URLs
     from distgemm.operands.zarr.url_stores import RetryingStore
 
     store = RetryingStore.from_url(place, read_only=read_only)
