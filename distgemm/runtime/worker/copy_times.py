@@ -6,8 +6,10 @@ they would add several percent to it.
 
 import math
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import cycle
 from typing import TypeAlias
 
 from distgemm.backends.base import Stream, StreamEvent
@@ -16,21 +18,16 @@ EventTime: TypeAlias = Callable[[StreamEvent], float]  # of a reached event, by 
 # When a copy was queued, the event that it waits for, its bytes, and its start if it is timed.
 QueuedCopy: TypeAlias = tuple[float, StreamEvent | None, int, StreamEvent | None]
 
-_TIMED_EVERY = 8  # of the copies of one size
+_IS_TIMED = (True, *[False] * 7)  # for the copies of one size in turns
 
 
 class CopySample:
     """Chooses which copies to time, and estimates the time of the others from them."""
 
     def __init__(self) -> None:
-        self._counts: dict[int, int] = {}  # by size
+        # By size. Its `next` says whether to time the copy that is about to be queued.
+        self.is_timed: dict[int, Iterator[bool]] = defaultdict(partial(cycle, _IS_TIMED))
         self._timed: dict[int, tuple[int, float]] = {}  # their count and total seconds, by size
-
-    def is_due(self, nbytes: int) -> bool:
-        """Count a copy that is about to be queued, and return whether to time it."""
-        count = self._counts.get(nbytes, 0)
-        self._counts[nbytes] = count + 1
-        return not count % _TIMED_EVERY
 
     def add(self, nbytes: int, seconds: float) -> None:
         count, total = self._timed.get(nbytes, (0, 0.0))
@@ -43,24 +40,23 @@ class CopySample:
 
 
 class SliceTimes:
-    """The copies of a task's slices in one direction. A thread waits for each."""
+    """The times of a task's slices in one direction. A thread waits for the copy of each.
 
-    def __init__(self) -> None:
+    A thread records a slice just after moving megabytes, when its caches are cold and a call of a
+    Python function holds the GIL for microseconds. So it calls only the methods of lists.
+    """
+
+    def __init__(self, host_intervals: list[float]) -> None:
         self.sample = CopySample()
-        self._copies: list[float] = []  # the first three arguments of each `add`, flattened
+        self._copies: list[float] = []
+        # Takes the start and end of a slice's read or write on the host.
+        self.add_host: Callable[[tuple[float, float]], None] = host_intervals.extend
+        # Takes the times when its copy was queued and when the wait returned, and its bytes.
+        self.add_copy: Callable[[tuple[float, float, int]], None] = self._copies.extend
 
     @property
     def nbytes(self) -> int:
         return int(sum(self._copies[2::3]))
-
-    def add(self, queued: float, returned: float, nbytes: int, seconds: float | None) -> None:
-        """Add a copy, with the times at which it was queued and at which the wait for it returned.
-
-        `seconds` is how long the device took, if that was timed.
-        """
-        self._copies += queued, returned, nbytes
-        if seconds is not None:
-            self.sample.add(nbytes, seconds)
 
     def intervals(self) -> list[float]:
         """Return each copy's start and end, flattened. They lie between its two times.
@@ -97,7 +93,7 @@ class DirectCopyTimes:
     def begin(self, after: StreamEvent | None, nbytes: int) -> QueuedCopy:
         """Call this just before queueing a copy on the stream, which waits for `after`."""
         queued = time.perf_counter()
-        start = self._stream.record_event() if self._sample.is_due(nbytes) else None
+        start = self._stream.record_event() if next(self._sample.is_timed[nbytes]) else None
         return queued, after, nbytes, start
 
     def add(self, copy: QueuedCopy, end: StreamEvent) -> None:

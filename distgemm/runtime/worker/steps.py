@@ -94,8 +94,11 @@ class Task:
 
     def finish(self) -> None:
         """Wait until every tile has been written."""
+        for step in self._steps:
+            self._await_product(step.result())
+        self._tracer.pack((Stage.READ, Stage.UPLOAD, Stage.COMPUTE))  # during the last downloads
         while self._steps:
-            self._retire()
+            self._await_oldest_download()
         self._tile_writer.finish()
 
     def settle(self) -> None:
@@ -169,7 +172,8 @@ class Task:
             while started_bytes - self._waiting[0][0] > _MOST_BYTES_AHEAD:
                 self._waiting.popleft()[1].result()
         if len(self._steps) > _MOST_STEPS_AHEAD:
-            self._retire()
+            self._await_product(self._steps[0].result())
+            self._await_oldest_download()
         if (kept and work.last) or any(panel.in_place for panel in filter(None, panels)):
             self._pinning.append(step)
         if len(self._pinning) > _MOST_PINNING_STEPS:
@@ -177,16 +181,17 @@ class Task:
             launched.end.wait()
             launched.download.wait()
 
-    def _retire(self) -> None:
-        """Wait for the oldest step and its download, and add up its time."""
-        step = self._steps[0].result()
+    def _await_product(self, step: LaunchedStep) -> None:
+        """Wait for a step's kernels, and add up their time."""
         step.end.wait()
         self.traffic += step.traffic
         self.kernel_seconds += (seconds := step.end.seconds_since(step.start))
         self._tracer.add_step(step.end, seconds)
-        if len(self._steps) == 1:  # the last download hides the time that this takes
-            self._tracer.pack((Stage.READ, Stage.UPLOAD, Stage.COMPUTE))
-        step.download.wait()
+        self._workspace.steps_advanced += 1
+
+    def _await_oldest_download(self) -> None:
+        """Wait for the oldest step's download, and forget the step."""
+        self._steps[0].result().download.wait()
         self._steps.popleft()
         self._workspace.steps_advanced += 1
 

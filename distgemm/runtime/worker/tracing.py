@@ -18,6 +18,7 @@ _PROMPT_SECONDS = 2e-3  # an event that takes longer to come back makes an inexa
 _RESET_SECONDS, _RETRY_SECONDS, _STALE_SECONDS = 30.0, 5.0, 600.0
 _STEPS_AT_ONCE = 8  # whose events are read together, which takes less time than one by one
 _REMEMBERED_EVENTS = 128  # the ends of steps, for which copies wait
+_ON_HOST = {Stage.UPLOAD: Stage.READ, Stage.DOWNLOAD: Stage.WRITE}  # a slice's other stage
 
 
 class DeviceClock:
@@ -86,10 +87,12 @@ class Tracer:
                     self._stop_recording()
 
     def slice_times(self, stage: Stage) -> SliceTimes | None:
-        """Return the record of a stage's staged copies, if tracing is on."""
+        """Return the record of the slices that are uploaded or downloaded, if tracing is on."""
         if not self._time_of:
             return None
-        return self._slices.get(stage) or self._slices.setdefault(stage, SliceTimes())
+        return self._slices.get(stage) or self._slices.setdefault(
+            stage, SliceTimes(self._intervals[_ON_HOST[stage]])
+        )
 
     def begin_copy(
         self, stage: Stage, stream: Stream, after: StreamEvent | None, nbytes: int, over_link: bool
@@ -139,7 +142,8 @@ class Tracer:
 
     def _take_intervals(self, stage: Stage) -> list[float]:
         """Remove and return all that was recorded of a stage, and count the bytes of its copies."""
-        intervals, self._intervals[stage] = self._intervals[stage], []
+        intervals = self._intervals[stage].copy()
+        del self._intervals[stage][: len(intervals)]
         if slices := self._slices.pop(stage, None):
             intervals += slices.intervals()
             self._link_bytes[stage] += slices.nbytes

@@ -22,6 +22,7 @@ from distgemm.core.events import Stage
 from distgemm.core.geometry import Box, Shape, index, is_transposed, layout, shape_of, split, within
 from distgemm.core.regions import Region, as_box, subregion
 from distgemm.core.units import MiB
+from distgemm.runtime.worker.copy_times import SliceTimes
 from distgemm.runtime.worker.tracing import UNTRACED, DeviceClock, Tracer
 from distgemm.transport.arrays import place_of
 from distgemm.transport.handle import Fetched, Fragment, OperandHandle
@@ -177,9 +178,8 @@ class Channel:
         else:
             staged = [tuple(map(range, array.shape))]
         transposed = is_transposed(array.shape, array.strides)
-        copy = partial(
-            self._copy_slice, handle, region, box, array, transposed, after, stop, tracer
-        )
+        times = tracer.slice_times(self._stage)
+        copy = partial(self._copy_slice, handle, region, box, array, transposed, after, stop, times)
         nbytes = array.itemsize * sum(math.prod(shape_of(sub_box)) for sub_box in staged)
         elements = self._slice_bytes(nbytes, handle) // array.itemsize
         slices = [
@@ -247,7 +247,7 @@ class Channel:
         transposed: bool,
         after: StreamEvent | None,
         stop: threading.Event,
-        tracer: Tracer,
+        times: SliceTimes | None,
         slice_box: Box,
     ) -> None:
         """On a thread of the pool, pass one slice of `array` through a staging buffer."""
@@ -261,13 +261,15 @@ class Channel:
             if self._upload:
                 began = time.perf_counter()
                 handle.read(subregion(slice_box, region), staged)
-                tracer.add_host(Stage.READ, began)
-                self._copy_staged(on_device, staged, after, tracer)
+                if times is not None:
+                    times.add_host((began, time.perf_counter()))
+                self._copy_staged(on_device, staged, after, times)
             else:
-                self._copy_staged(staged, on_device, after, tracer)
+                self._copy_staged(staged, on_device, after, times)
                 began = time.perf_counter()
                 handle.write(within(slice_box, box), staged)
-                tracer.add_host(Stage.WRITE, began)
+                if times is not None:
+                    times.add_host((began, time.perf_counter()))
         finally:
             self._idle.append(buffer)
             self.slices_copied += 1
@@ -367,21 +369,22 @@ class Channel:
         return end
 
     def _copy_staged(
-        self, target: Array, source: Array, after: StreamEvent | None, tracer: Tracer
+        self, target: Array, source: Array, after: StreamEvent | None, times: SliceTimes | None
     ) -> None:
         """Copy between a staging buffer and the device, and wait for it."""
         if after is not None:
             after.wait()
-        stream, nbytes, times = self._staged, target.nbytes, tracer.slice_times(self._stage)
-        is_timed = times is not None and times.sample.is_due(nbytes)
+        stream, nbytes = self._staged, target.nbytes
+        is_timed = times is not None and next(times.sample.is_timed[nbytes])
         with self._queueing:
             queued, start = time.perf_counter(), stream.record_event() if is_timed else None
             stream.copy(target, source)
             end = stream.record_event()
         end.wait()
         if times is not None:
-            seconds = None if start is None else end.seconds_since(start)
-            times.add(queued, time.perf_counter(), nbytes, seconds)
+            times.add_copy((queued, time.perf_counter(), nbytes))
+            if start is not None:
+                times.sample.add(nbytes, end.seconds_since(start))
 
 
 def _along_grain(box: Box, grain: Shape, itemsize: int) -> list[Box]:

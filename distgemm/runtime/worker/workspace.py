@@ -122,7 +122,7 @@ class Workspace:
         self.memory_bytes = memory.nbytes
         self.shrunk = message.shrunk or schedule is not message.schedule
         self.has_begun = False  # whether a step has told the device's libraries of this job
-        self.steps_advanced = 0  # counts each step when it is launched, and again when it has ended
+        self.steps_advanced = 0  # counts each step at its launch, its end and its download's end
         self._empty_keys = itertools.count()
         self.stop = threading.Event()
         self._first = _FirstError()

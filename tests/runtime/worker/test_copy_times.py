@@ -10,39 +10,42 @@ import pytest
 from distgemm.runtime.worker.copy_times import CopySample, DirectCopyTimes, SliceTimes
 
 
+def slices_of(*copies):
+    """Each copy is when it was queued and seen to end, its bytes, and its seconds or None."""
+    times = SliceTimes([])
+    for queued, returned, size, seconds in copies:
+        times.add_copy((queued, returned, size))
+        if seconds is not None:
+            times.sample.add(size, seconds)
+    return times
+
+
 def test_the_first_of_each_size_is_timed_and_then_every_eighth():
     sample = CopySample()
     sizes = [32, 32, 8] * 9
-    timed = [(at, size) for at, size in enumerate(sizes) if sample.is_due(size)]
+    timed = [(at, size) for at, size in enumerate(sizes) if next(sample.is_timed[size])]
     assert timed == [(0, 32), (2, 8), (12, 32), (24, 32), (26, 8)]
 
 
 def test_the_slices_are_those_of_a_stream_that_copies_at_a_steady_rate(rng):
     queued = np.cumsum(rng.exponential(25, 200))
     sizes = rng.choice([8, 24, 32], len(queued)).tolist()
-    times, true, copies, end = SliceTimes(), [], [], 0
+    sample, true, copies, end = CopySample(), [], [], 0
     for at, size in zip(queued, sizes, strict=True):
         true += max(at, end), (end := max(at, end) + size)
-        seconds = size if times.sample.is_due(size) else None
+        seconds = size if next(sample.is_timed[size]) else None
         copies.append((at, end + rng.exponential(30), size, seconds))
-    for copy in sorted(copies, key=lambda copy: copy[1]):  # as the threads wake
-        times.add(*copy)
+    times = slices_of(*sorted(copies, key=lambda copy: copy[1]))  # as the threads wake
     assert times.intervals() == pytest.approx(true)
     assert times.nbytes == sum(sizes)
 
 
 def test_a_slow_sample_puts_no_slice_outside_the_times_at_which_it_was_seen():
-    times = SliceTimes()
-    times.add(0, 10, 32, 9)
-    times.add(20, 22, 32, None)
-    assert times.intervals() == [0, 9, 20, 22]
+    assert slices_of((0, 10, 32, 9), (20, 22, 32, None)).intervals() == [0, 9, 20, 22]
 
 
 def test_slices_that_ran_side_by_side_overlap():
-    times = SliceTimes()
-    times.add(0, 4, 32, 4)
-    times.add(1, 5, 32, None)
-    assert times.intervals() == [0, 4, 1, 5]
+    assert slices_of((0, 4, 32, 4), (1, 5, 32, None)).intervals() == [0, 4, 1, 5]
 
 
 class Schedule:

@@ -20,11 +20,13 @@ def test_work_that_comes_after_a_stage_was_packed_counts_once_too():
             time.sleep(0.001)
             kernel_seconds += (seconds := (end := stream.record_event()).seconds_since(start))
             tracer.add_step(end, seconds)
-        tracer.slice_times(Stage.UPLOAD).add(now := time.perf_counter(), now, 7, None)
-        tracer.pack([Stage.UPLOAD, Stage.COMPUTE])
-        tracer.slice_times(Stage.DOWNLOAD).add(now, now, 3, None)
+        tracer.slice_times(Stage.UPLOAD).add_copy((now := time.perf_counter(), now, 7))
+        tracer.slice_times(Stage.UPLOAD).add_host((now - 0.004, now))
+        tracer.pack([Stage.READ, Stage.UPLOAD, Stage.COMPUTE])
+        tracer.slice_times(Stage.DOWNLOAD).add_copy((now, now, 3))
     trace = tracer.finish(Reading)
     assert trace["link_bytes"] == [2 * 507, 2 * 3]
+    assert trace["busy_seconds"][Stage.READ] == pytest.approx(2 * 0.004)
     assert trace["busy_seconds"][Stage.COMPUTE] == pytest.approx(kernel_seconds)
     steps = spans.unpacked([(0, trace["spans"][Stage.COMPUTE])])
     assert len(steps) == 20 and steps.min() > 0 and steps.max() < trace["seconds"]
