@@ -13,6 +13,7 @@ from distgemm.planning.traffic import Traffic, summed
 from distgemm.planning.transfer_cost import TransferCost
 
 _ISSUE_SECONDS = 400e-6  # Python's time to start one step, while the device works on others
+_COPY_SECONDS = 50e-6  # and to start each further copy into one of its panels
 CONTENTION = 0.15  # the part of that time by which it delays the copying threads
 _GAP_SECONDS = 15e-6  # what the device loses between two steps
 DISPATCH_SECONDS = 5e-3  # Dask's round trip
@@ -60,7 +61,8 @@ def estimate(schedule: TileSchedule, method: Method, transfer_cost: TransferCost
     stalling = part * sum(
         transfer_cost.stalling_seconds(grid, port, times) * times.read for port, times in ports
     )
-    overhead = share * steps * _ISSUE_SECONDS
+    copies = sum(transfer_cost.extra_copies(grid, port) * times.read for port, times in inputs)
+    overhead = share * steps * _ISSUE_SECONDS + part * copies * _COPY_SECONDS
 
     tile_compute, tile_download = compute / share, download / share
     height, batches = min(order.band, share), grid.count(op.axes.batch)

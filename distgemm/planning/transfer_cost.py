@@ -129,6 +129,19 @@ class TransferCost:
         crossing = grid.covered_bytes(port) * self._fetched(port, passes)[1]
         return self.pass_seconds(grid, port, passes) - crossing / self.rates.network_bytes
 
+    def extra_copies(self, grid: Grid, port: Port) -> int:
+        """Return how many more copies than panels one pass over an input takes.
+
+        A resident panel is gathered with one copy from each chunk that it meets.
+        """
+        location = self.locations[port.name]
+        if location.memory_kind is not MemoryKind.RESIDENT or not location.grain:
+            return 0
+        panel = grid.op.region(port, tuple(map(range, grid.tile)), range(grid.step))
+        edges = zip(panel, location.grain, strict=False)
+        chunks = math.prod(max(1, ceil_div(len(cut), max(1, edge))) for cut, edge in edges)
+        return grid.panels(port) * (chunks - 1)
+
     def in_place(self, grid: Grid, port: Port) -> bool:
         """Whether several workers can count on reading a resident input without gathering it.
 

@@ -130,6 +130,14 @@ def test_tiles_suit_where_the_operands_are():
     assert tile(matmul(batch, batch), a=pieces, b=pieces, out=pieces)[0] in (25, 125)
 
 
+def test_tiles_do_not_gather_from_the_chunks_of_a_resident_millions_of_times():
+    """Tiles of 8 x 8 would read the file only once, but each would meet all 188 chunks."""
+    file, slabs = Location(MemoryKind.FILE), Location(MemoryKind.RESIDENT, (8, 1500), holders=1)
+    locations = Locations((("a", file), ("b", slabs), ("out", file)))
+    grid = make_plan(square(1500), hardware(memory=256 * 1024), 100, locations).schedule.grid
+    assert grid.tiles * 188 < 100_000
+
+
 def test_the_batch_is_cut_first():
     spec = Spec((4096, 256, 256), "f4")
     plan = make_plan(matmul(spec, spec), hardware(workers=4))
