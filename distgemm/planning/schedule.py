@@ -11,6 +11,7 @@ from distgemm.backends.capabilities import Capabilities
 from distgemm.core.chunks import Chunks
 from distgemm.core.geometry import Box, Shape, ceil_div, round_up
 from distgemm.core.pickling import PickledOnce
+from distgemm.core.regions import Region
 from distgemm.planning.op import Footprint, Op, Overlap, Port, Role, record_bytes
 
 ALIGNMENT_BYTES = 256  # of every buffer, as cuBLAS asks
@@ -56,19 +57,21 @@ class Grid:
         times = self.overlap.read if port is left else self.overlap.right if port is right else 1
         return port.nbytes * times
 
+    def first_region(self, port: Port) -> Region:
+        """Return the first panel of an input, or the first tile of the output."""
+        tile, step = tuple(map(range, self.tile)), range(min(self.step, self.op.depth))
+        return self.op.region(port, tile, step)
+
     def run_bytes(self, port: Port) -> int:
         """Return the length of the contiguous runs in which a panel or tile lies in its operand."""
         return self._run_bytes[port.name]
 
     @cached_property
     def _run_bytes(self) -> dict[str, int]:
-        tile, step = tuple(map(range, self.tile)), range(min(self.step, self.op.depth))
         runs = {}
         for port in (*self.op.inputs, self.op.output):
             run = port.dtype.itemsize
-            for cut, length in zip(
-                self.op.region(port, tile, step)[::-1], port.shape[::-1], strict=True
-            ):
+            for cut, length in zip(self.first_region(port)[::-1], port.shape[::-1], strict=True):
                 run *= max(1, len(cut))
                 if len(cut) < length:
                     break

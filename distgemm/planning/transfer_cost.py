@@ -137,8 +137,7 @@ class TransferCost:
         location = self.locations[port.name]
         if location.memory_kind is not MemoryKind.RESIDENT or not location.grain:
             return 0
-        panel = grid.op.region(port, tuple(map(range, grid.tile)), range(grid.step))
-        edges = zip(panel, location.grain, strict=False)
+        edges = zip(grid.first_region(port), location.grain, strict=False)
         chunks = math.prod(max(1, ceil_div(len(cut), max(1, edge))) for cut, edge in edges)
         return grid.panels(port) * (chunks - 1)
 
@@ -151,9 +150,7 @@ class TransferCost:
         grain = self.locations[port.name].grain
         if self.workers == 1 or grid.steps > 1 or not grain or len(grain) != len(port.shape):
             return False
-        rows, *inner = map(
-            len, grid.op.region(port, tuple(map(range, grid.tile)), range(grid.step))
-        )
+        rows, *inner = map(len, grid.first_region(port))
         return tuple(inner) == grain[1:] and (grain[0] >= port.shape[0] or not grain[0] % rows)
 
     def _fetched(self, port: Port, passes: Passes) -> tuple[float, float]:
