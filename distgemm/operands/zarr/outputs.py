@@ -52,8 +52,7 @@ class ZarrDirectoryOutput(ReplacingOutput):
             _upgrade_draft(draft.path)
             if paths.open_array("out", new).spec != self._spec:
                 return False
-            array = require_zarr(new).open_array(store_at(new), mode="r")
-            return drafts.has_chunks_of(array, Prefix.of(new).keys(), written)
+            return drafts.has_chunks_of(_open(new, "r"), Prefix.of(new).keys(), written)
         except (InvalidInput, OSError):
             return False
 
@@ -64,7 +63,7 @@ class ZarrDirectoryOutput(ReplacingOutput):
             with signals.uninterrupted(), failing(self.path):
                 new = cleanup.enter_context(replacing.partial_directory(self.path, self.draft))
                 if self.draft is not None and self.draft.begun:
-                    array = require_zarr(new).open_array(store_at(new), mode="r+")
+                    array = _open(new, "r+")
                     array = with_store(array, array.store, config=drafts.CONFIG)
                 else:
                     array = drafts.create(store_at(new), self._spec, tiling, self._format)
@@ -133,8 +132,13 @@ def lacks_chunks(path: str) -> bool:
     """Whether there is a Zarr array at this local path, and not all its chunks are stored."""
     if not os.path.isdir(path) or (node := Node.at(Prefix.of(path))) is None:
         return False
-    array = require_zarr(path).open_array(store_at(path), mode="r")
+    array = _open(path, "r")
     return sum(map(node.has_chunk, Prefix.of(path).keys())) < stores.chunk_count(array)
+
+
+def _open(directory: str, mode: str) -> Any:
+    """Return the `zarr.Array` in a directory."""
+    return require_zarr(directory).open_array(store_at(directory), mode=mode)
 
 
 def _upgrade_draft(partial: str) -> None:
